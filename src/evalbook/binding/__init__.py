@@ -1,0 +1,1 @@
+"""From users' functions to steps that the engine can call, and from their results to records."""

@@ -1,0 +1,160 @@
+"""Brings every shape of evaluator to one: a named callable with a kind and a direction."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, overload
+
+from evalbook.binding.signature import is_async, name_of
+from evalbook.errors import UsageError, suggest
+from evalbook.jsonable import storable
+from evalbook.rows.experiments import BUILT_IN_METRICS, Direction
+
+_KINDS = {"CODE": "CODE", "HEURISTIC": "CODE", "LLM": "LLM", "HUMAN": "HUMAN"}
+_DIRECTIONS = ("maximize", "minimize")
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A function with the settings of its metric. Calling it calls the function."""
+
+    function: Callable[..., Any]
+    name: str
+    kind: str = "CODE"
+    direction: Direction = "maximize"
+    bounds: tuple[float, float] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@overload
+def as_evaluator(
+    evaluate: None = None,
+    *,
+    name: str | None = None,
+    kind: str = "CODE",
+    direction: Direction = "maximize",
+    bounds: tuple[float, float] | None = None,
+) -> Callable[[object], Evaluator]: ...
+@overload
+def as_evaluator(
+    evaluate: object,
+    *,
+    name: str | None = None,
+    kind: str = "CODE",
+    direction: Direction = "maximize",
+    bounds: tuple[float, float] | None = None,
+) -> Evaluator: ...
+def as_evaluator(
+    evaluate: object = None,
+    *,
+    name: str | None = None,
+    kind: str = "CODE",
+    direction: Direction = "maximize",
+    bounds: tuple[float, float] | None = None,
+) -> Evaluator | Callable[[object], Evaluator]:
+    """Give an evaluator a name, a kind, a direction or bounds. A call or a decorator.
+
+    >>> @as_evaluator(direction="minimize", bounds=(0, 500))
+    ... def words(output):
+    ...     return len(output.split())
+    >>> words("two words")
+    2
+    """
+    if direction not in _DIRECTIONS:
+        raise UsageError(f"direction={direction!r} is unknown. {suggest(direction, _DIRECTIONS)}")
+    checked_kind, checked_bounds = read_kind(kind), _read_bounds(bounds)
+
+    def wrap(evaluate: object) -> Evaluator:
+        # What is left at its default keeps the wrapped evaluator's own setting.
+        inner = to_evaluator(evaluate)
+        return Evaluator(
+            inner.function,
+            read_metric_name(inner.name if name is None else name),
+            inner.kind if checked_kind == "CODE" else checked_kind,
+            inner.direction if direction == "maximize" else direction,
+            checked_bounds or inner.bounds,
+        )
+
+    return wrap if evaluate is None else wrap(evaluate)
+
+
+def to_evaluator(candidate: Any) -> Evaluator:
+    if isinstance(candidate, Evaluator):
+        return candidate
+    if isinstance(candidate, type) and hasattr(candidate, "evaluate"):
+        raise UsageError(f"Pass an instance of the evaluator class: {candidate.__name__}().")
+    if hasattr(candidate, "evaluate") or hasattr(candidate, "async_evaluate"):
+        return _from_object(candidate)
+    if not callable(candidate):
+        raise UsageError(
+            "An evaluator must be a function or an object with an evaluate method, "
+            f"not {type(candidate).__name__}."
+        )
+    return Evaluator(candidate, name_of(candidate))
+
+
+def read_kind(kind: object) -> str:
+    # Arize's classes report "AnnotatorKind.CODE", and Phoenix's report "llm".
+    word = str(getattr(kind, "value", kind)).rpartition(".")[2].upper()
+    if word not in _KINDS:
+        raise UsageError(f"kind={kind!r} is unknown. {suggest(word, _KINDS)}")
+    return _KINDS[word]
+
+
+def read_metric_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip():
+        raise UsageError(f"An evaluator's name must be text that is not empty, not {name!r}.")
+    if name in BUILT_IN_METRICS:
+        raise UsageError(f"{name!r} is the name of a built-in metric. Choose another.")
+    return storable(name)
+
+
+def _read_bounds(bounds: Any) -> tuple[float, float] | None:
+    match bounds:
+        case None:
+            return None
+        case (numbers.Real(), numbers.Real()) if -math.inf < bounds[0] < bounds[1] < math.inf:
+            return float(bounds[0]), float(bounds[1])
+    raise UsageError(f"bounds must be two finite numbers, (low, high), not {bounds!r}.")
+
+
+def _from_object(evaluator: Any) -> Evaluator:
+    """Adapt an object written for Phoenix or Arize, or in their manner."""
+    method = _implemented_method(evaluator)
+    if hasattr(evaluator, "input_schema"):
+        method = _taking_keywords(method)
+    name = getattr(evaluator, "name", None)
+    try:
+        kind = read_kind(getattr(evaluator, "kind", None))
+    except UsageError:
+        kind = "CODE"  # The attribute is missing, or means something else to this class.
+    return Evaluator(
+        method,
+        name if isinstance(name, str) else type(evaluator).__name__,
+        kind,
+        "minimize" if getattr(evaluator, "direction", None) == "minimize" else "maximize",
+    )
+
+
+def _implemented_method(evaluator: Any) -> Any:
+    """Of `evaluate` and `async_evaluate`, the one defined last: base classes stub the other."""
+    for owner in (evaluator, *type(evaluator).__mro__):
+        for method in ("evaluate", "async_evaluate"):
+            if method in getattr(owner, "__dict__", ()):
+                return getattr(evaluator, method)
+    return evaluator.evaluate
+
+
+def _taking_keywords(method: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+    """phoenix.evals' methods take one dict of every name."""
+
+    def evaluate(**names: Any) -> Any:
+        return method(names)
+
+    async def async_evaluate(**names: Any) -> Any:
+        return await method(names)
+
+    return async_evaluate if is_async(method) else evaluate

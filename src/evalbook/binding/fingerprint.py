@@ -1,0 +1,226 @@
+"""Hashes a function with the constants and helpers it uses, to notice when they change."""
+
+import dataclasses
+import dis
+import enum
+import functools
+import inspect
+import re
+import string
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from evalbook.binding import syntax
+from evalbook.binding.evaluator import Evaluator
+from evalbook.rows.datasets import hash_text
+
+MAX_CONSTANT_ITEMS = 20_000
+"""A larger value is data, not a setting, and is left out."""
+
+_ITSELF = "function"
+_SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, type(None))
+_OWN_FOLDER = str(Path(__file__).parents[1])
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), _OWN_FOLDER + "/", "<frozen")
+
+
+def fingerprint(function: object) -> dict[str, str]:
+    """A hash for each part of a function, by a label such as `constant PROMPT`."""
+    walk = _Walk()
+    walk.callable("", function)
+    return {label: hash_text(ascii(sorted(texts))) for label, texts in walk.parts.items()}
+
+
+def changed_parts(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    """The labels whose hash differs. A part comes or goes only with a change to its user."""
+    return [label for label in before if after.get(label, before[label]) != before[label]]
+
+
+def steady_parts(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
+    """Drop what changed while the function ran: that is state, such as a counter or a cache."""
+    return {
+        label: digest
+        for label, digest in before.items()
+        if label == _ITSELF or after.get(label) == digest
+    }
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parts: dict[str, set[str]] = {}
+        self._seen: dict[int, object] = {}  # Holds each object, so that its id stays its own.
+
+    def callable(self, name: str, value: Any) -> None:
+        if not self._first_visit(value):
+            return
+        if isinstance(value, functools.partial):
+            self.callable(name, value.func)
+            self._named({f"argument {n}": each for n, each in enumerate(value.args, 1)})
+            self._named(value.keywords)
+        elif isinstance(value, MethodType):
+            self.callable(name, value.__func__)
+            self._instance("self", value.__self__)
+        elif isinstance(value, Evaluator):
+            self.callable(name, value.function)
+        elif isinstance(value, FunctionType):
+            self._function(name, value)
+        elif inspect.isfunction(wrapped := inspect.getattr_static(value, "__wrapped__", None)):
+            self.callable(name, wrapped)
+        elif isinstance(method := type(value).__call__, FunctionType):
+            self.callable(name, MethodType(method, value))
+        else:
+            self._note(f"{_ITSELF} {name}", getattr(value, "__qualname__", type(value).__name__))
+
+    def _function(self, name: str, function: FunctionType) -> None:
+        code = function.__code__
+        if _is_users_file(code.co_filename):
+            self._note(f"{_ITSELF} {name}", syntax.describe(code))
+            self._globals(function)
+        else:  # A library's code is not followed, but the settings given to it are.
+            self._note(f"{_ITSELF} {name}", code.co_qualname)
+        if wrapped := getattr(function, "__wrapped__", None):
+            self.callable(name, wrapped)
+        self._named(_enclosed(function))
+
+    def _globals(self, function: FunctionType) -> None:
+        for code in syntax.nested_code(function.__code__):
+            module, path = None, ""
+            for step in dis.get_instructions(code):
+                if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                    path, scope = step.argval, function.__globals__
+                elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and module:
+                    path, scope = f"{path}.{step.argval}", vars(module)
+                else:
+                    module = None
+                    continue
+                value = scope.get(step.argval)
+                module = (
+                    value if isinstance(value, ModuleType) and _is_users_object(value) else None
+                )
+                if step.argval in scope:
+                    self._value(path, value)
+
+    def _named(self, values: Mapping[str, object], prefix: str = "") -> None:
+        for name, value in list(values.items()):
+            self._value(f"{prefix}{name}", value)
+
+    def _value(self, name: str, value: Any) -> None:
+        if (text := _constant(value)) is not None:
+            self._note(f"constant {name}", text)
+        elif isinstance(value, type):
+            self._class(value)
+        elif _is_users_object(type(value)):
+            self._instance(name, value)
+        elif isinstance(value, dict | list | tuple):
+            self._tools(name, value)
+        elif _is_helper(value):
+            self.callable(name, value)
+
+    def _tools(self, name: str, container: Any) -> None:
+        """Follow a table of functions, or settings that also hold a client."""
+        if len(container) <= MAX_CONSTANT_ITEMS and self._first_visit(container):
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            for place, (_, item) in enumerate(list(items)):  # A key may be a secret too.
+                if not isinstance(item, dict | list | tuple) or _constant(item):
+                    self._value(f"{name}, item {place + 1}", item)
+
+    def _instance(self, name: str, instance: Any) -> None:
+        self._class(instance if isinstance(instance, type) else type(instance))
+        attributes = getattr(instance, "__dict__", {})
+        if isinstance(attributes, dict) and self._first_visit(attributes):
+            self._named(attributes, f"{name}.")
+
+    def _class(self, cls: type) -> None:
+        for base in cls.__mro__:
+            if _is_users_object(base) and self._first_visit(base):
+                for name, member in list(vars(base).items()):
+                    if isinstance(member, staticmethod | classmethod):
+                        member = member.__func__
+                    elif isinstance(member, property):
+                        member = member.fget
+                    if not name.startswith("__") or _is_users_object(member):
+                        self._value(f"{base.__name__}.{name}", member)
+
+    def _note(self, label: str, text: str) -> None:
+        self.parts.setdefault(label.strip(), set()).add(text)
+
+    def _first_visit(self, value: object) -> bool:
+        first = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return first
+
+
+def _enclosed(function: FunctionType) -> dict[str, object]:
+    """A function's defaults and the variables that it closes over."""
+    code = function.__code__
+    parameters = reversed(code.co_varnames[: code.co_argcount])
+    values = dict(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
+    values |= function.__kwdefaults__ or {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    return values
+
+
+def _is_helper(value: object) -> bool:
+    return isinstance(value, FunctionType | MethodType | functools.partial | Evaluator) or (
+        callable(value) and inspect.getattr_static(value, "__wrapped__", None) is not None
+    )
+
+
+def _is_users_file(filename: str) -> bool:
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return not installed and not filename.startswith(_LIBRARY_FOLDERS)
+
+
+def _is_users_object(value: object) -> bool:
+    """Whether a function, class or module is the user's own."""
+    if isinstance(value, FunctionType):
+        return (
+            _is_users_file(value.__code__.co_filename) and value.__code__.co_filename != "<string>"
+        )
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    if not isinstance(module, ModuleType):
+        return False
+    filename = getattr(module, "__file__", None)
+    return _is_users_file(filename) if filename else module.__name__ == "__main__"
+
+
+def _constant(value: object) -> str | None:
+    """Spell out a plain value. Anything else, such as a client, gives `None`."""
+    words: list[str] = []
+    try:
+        for word in _words(value):
+            if word is None or len(words) == MAX_CONSTANT_ITEMS:
+                return None
+            words.append(word)
+    except RuntimeError:  # It contains itself, or another thread is changing it.
+        return None
+    return " ".join(words)
+
+
+def _words(value: Any) -> Iterator[str | None]:
+    if isinstance(value, _SCALARS):
+        yield repr(value)
+    elif isinstance(value, re.Pattern):
+        yield repr((value.pattern, value.flags))
+    elif isinstance(value, string.Template):
+        yield repr(value.template)
+    elif isinstance(value, set | frozenset):
+        members = [_constant(member) for member in value]
+        yield None if None in members else repr(sorted(map(str, members)))
+    elif isinstance(value, dict | list | tuple):
+        yield "["
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _words(item)
+        yield "]"
+    elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        yield from _words([getattr(value, each.name) for each in dataclasses.fields(value)])
+    else:
+        yield None

@@ -1,0 +1,119 @@
+"""Reads what an evaluator returned."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from evalbook.binding.evaluator import read_metric_name
+from evalbook.errors import DataError, suggest
+from evalbook.jsonable import storable, to_json
+from evalbook.records import EvaluationResult
+
+_FIELDS = ("score", "label", "explanation", "metadata", "name")
+
+
+def read_results(value: object, bounds: tuple[float, float] | None) -> list[EvaluationResult]:
+    """Return one or more checked results, or raise what is stored as the evaluation's error."""
+    if isinstance(value, list) or (isinstance(value, tuple) and value and _is_result(value[0])):
+        results = _several(value)
+    else:
+        results = [_one(value)]
+    if bounds:
+        for result in results:
+            if result.score is not None and not bounds[0] <= result.score <= bounds[1]:
+                raise DataError(
+                    f"The score {result.score:g} is outside the bounds "
+                    f"({bounds[0]:g}, {bounds[1]:g})."
+                )
+    return results
+
+
+def _several(values: list[Any] | tuple[Any, ...]) -> list[EvaluationResult]:
+    if not all(map(_is_result, values)):
+        raise _unreadable(values)
+    results = [_one(value) for value in values]
+    names = {result.name for result in results}
+    if len(results) > 1 and (None in names or len(names) < len(results)):
+        raise DataError("Each result in a list needs a name of its own.")
+    return results or [EvaluationResult()]
+
+
+def _one(value: Any) -> EvaluationResult:
+    if type(value) is float and math.isfinite(value):
+        return EvaluationResult(value)
+    if value is None:
+        return EvaluationResult()
+    if isinstance(value, Mapping):
+        if unknown := [key for key in value if key not in _FIELDS]:
+            raise DataError(
+                f"The result has the key {unknown[0]!r}. {suggest(str(unknown[0]), _FIELDS)}"
+            )
+        return _checked(**value)
+    if _is_result(value):
+        return _checked(*(getattr(value, field, None) for field in _FIELDS))
+    if isinstance(value, tuple) and len(value) in (2, 3):
+        return _checked(*value)
+    plain = _scalar(value)
+    if isinstance(plain, str):
+        return _checked(label=plain)
+    if isinstance(plain, int | float):
+        return _checked(plain)
+    raise _unreadable(value)
+
+
+def _is_result(value: object) -> bool:
+    return isinstance(value, Mapping) or (
+        not isinstance(value, str) and (hasattr(value, "score") or hasattr(value, "label"))
+    )
+
+
+def _checked(
+    score: Any = None,
+    label: Any = None,
+    explanation: Any = None,
+    metadata: Any = None,
+    name: Any = None,
+) -> EvaluationResult:
+    score = _scalar(score)
+    if isinstance(score, bool) and label is None:
+        label = str(score)
+    if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
+        raise DataError(f"A score must be a finite number, not {reprlib.repr(score)}.")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise DataError(f"A result's metadata must be a dict, not {type(metadata).__name__}.")
+    return EvaluationResult(
+        None if score is None else float(score),
+        _text(label, "label"),
+        _text(explanation, "explanation"),
+        to_json(metadata, "metadata") if metadata else {},
+        None if name is None else read_metric_name(name),
+    )
+
+
+def _scalar(value: Any) -> Any:
+    """Unwrap NumPy's scalars, decimals, fractions and enum members. Leave the rest."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    if isinstance(value, Decimal) or hasattr(value, "as_integer_ratio"):
+        return float(value)
+    return value.value if hasattr(type(value), "__members__") else value
+
+
+def _text(value: Any, field: str) -> str | None:
+    value = _scalar(value)
+    if value is None:
+        return None
+    if not isinstance(value, str | int | float):
+        raise DataError(f"A result's {field} must be text, not {type(value).__name__}.")
+    return storable(str(value))
+
+
+def _unreadable(value: object) -> DataError:
+    return DataError(
+        f"The evaluator returned {reprlib.repr(value)}, of type {type(value).__name__}. Return a "
+        "bool, a number, a label, (score, label), an EvaluationResult or a list of named results."
+    )

@@ -1,0 +1,121 @@
+"""Binds a function's parameters by name."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from evalbook.errors import UsageError, suggest
+
+
+class Offer(NamedTuple):
+    """The names that one sort of function may ask for."""
+
+    role: str
+    names: tuple[str, ...]
+    lone: str
+    """What a lone parameter of another name gets."""
+    catch_all: tuple[str, ...]
+    """What `**kwargs` gets."""
+
+
+# These names are final: a new one would rebind somebody's lone parameter.
+_TASK = ("input", "expected", "reference", "metadata", "example", "dataset_row", "repetition")
+_EVALUATOR = ("output", *_TASK, "trace_id", "experiment_output", "dataset_output")
+_SUMMARY = ("outputs", "expected", "runs")
+
+TASK_OFFER = Offer("task", _TASK, lone="input", catch_all=())
+EVALUATOR_OFFER = Offer("evaluator", (*_EVALUATOR, "trace"), lone="output", catch_all=_EVALUATOR)
+SUMMARY_OFFER = Offer("summary evaluator", _SUMMARY, lone="outputs", catch_all=_SUMMARY)
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """Which offered name goes to which parameter."""
+
+    positional: tuple[str, ...]
+    keywords: dict[str, str]
+
+    def asks_for(self, name: str) -> bool:
+        return name in self.positional or name in self.keywords.values()
+
+    def call(self, function: Callable[..., Any], value_of: Callable[[str], Any]) -> Any:
+        keywords = {parameter: value_of(name) for parameter, name in self.keywords.items()}
+        return function(*map(value_of, self.positional), **keywords)
+
+
+def bind(function: Callable[..., Any], name: str, offer: Offer) -> Binding:
+    """Match a function's parameters to the offer, or say why they do not fit."""
+    who = f"The {offer.role} {name!r}"
+    parameters = _open_parameters(function, who, offer)
+    named = [parameter for parameter in parameters if parameter.kind != Parameter.VAR_KEYWORD]
+    required = [parameter for parameter in named if parameter.default is Parameter.empty]
+    lone = named if len(named) == 1 else required if len(required) == 1 else []
+
+    positional: list[str] = []
+    keywords: dict[str, str] = {}
+    for index, parameter in enumerate(named):
+        if parameter.kind == Parameter.VAR_POSITIONAL and len(parameters) > 1:
+            raise UsageError(
+                f"{who} takes *{parameter.name}, which cannot be bound by name. Name its "
+                "parameters or, if it wraps another function, use functools.wraps."
+            )
+        if parameter.name in offer.names:
+            given = parameter.name
+        elif parameter in lone:
+            given = offer.lone
+        elif parameter in required:
+            raise UsageError(
+                f"{who} asks for {parameter.name!r}, which is not offered. "
+                f"{suggest(parameter.name, offer.names)} Any other parameter needs a default."
+            )
+        else:
+            continue
+        if parameter.kind not in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
+            keywords[parameter.name] = given
+        elif index == len(positional):
+            positional.append(given)
+        else:
+            raise UsageError(f"{who} must take {parameter.name!r} first, or by keyword.")
+
+    if len(named) < len(parameters):
+        taken = {parameter.name for parameter in named} | _presets(function)
+        keywords |= {name: name for name in offer.catch_all if name not in taken}
+    elif not positional and not keywords:
+        raise UsageError(f"{who} asks for nothing. Give it a parameter such as {offer.lone!r}.")
+    return Binding(tuple(positional), keywords)
+
+
+def name_of(function: object) -> str:
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def is_async(function: object) -> bool:
+    """Whether a call only builds a coroutine, and so cannot block."""
+    if isinstance(function, functools.partial):
+        return is_async(function.func)
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _open_parameters(function: Callable[..., Any], who: str, offer: Offer) -> list[Parameter]:
+    """The parameters that a partial has not filled."""
+    if not callable(function):
+        raise UsageError(
+            f"The {offer.role} must be a function, not {type(function).__name__}. "
+            "Pass the function itself, without calling it."
+        )
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{who} has no signature to read. Wrap it: lambda {offer.lone}: ..."
+        ) from None
+    return [parameter for parameter in parameters if parameter.name not in _presets(function)]
+
+
+def _presets(function: object) -> set[str]:
+    return set(function.keywords) if isinstance(function, functools.partial) else set()

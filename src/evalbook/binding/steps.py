@@ -1,0 +1,98 @@
+"""Tasks and evaluators, checked and ready to call."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from evalbook.binding.evaluator import Evaluator, read_metric_name, to_evaluator
+from evalbook.binding.signature import (
+    EVALUATOR_OFFER,
+    SUMMARY_OFFER,
+    TASK_OFFER,
+    Binding,
+    Offer,
+    bind,
+    is_async,
+    name_of,
+)
+from evalbook.errors import UsageError
+from evalbook.rows.results import TASK
+
+Evaluators: TypeAlias = Iterable[Any] | Mapping[str, Any] | Callable[..., Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One function that the engine calls."""
+
+    key: str
+    """`TASK`, or the evaluator's name."""
+    name: str
+    function: Callable[..., Any]
+    binding: Binding
+    is_async: bool
+    evaluator: Evaluator | None = None
+    location: str | None = None
+    """`FILE.py:NAME`, when the command line loaded it."""
+
+    @property
+    def title(self) -> str:
+        return f"{'task' if self.key == TASK else 'evaluator'} {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    """A task or evaluator with the place that it was loaded from, so that a resume can find it."""
+
+    code: Any
+    location: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.code(*args, **kwargs)
+
+
+def task_step(task: Callable[..., Any]) -> Step:
+    task, location = _unwrapped(task)
+    name = name_of(task)
+    return Step(TASK, name, task, bind(task, name, TASK_OFFER), is_async(task), None, location)
+
+
+def evaluator_steps(evaluators: Evaluators) -> list[Step]:
+    return _steps(evaluators, EVALUATOR_OFFER)
+
+
+def summary_steps(evaluators: Evaluators) -> list[Step]:
+    return _steps(evaluators, SUMMARY_OFFER)
+
+
+def _steps(evaluators: Evaluators, offer: Offer) -> list[Step]:
+    steps: dict[str, Step] = {}
+    for key, given in _keyed(evaluators):
+        code, location = _unwrapped(given)
+        evaluator = to_evaluator(code)
+        name, function = (
+            read_metric_name(evaluator.name if key is None else key),
+            evaluator.function,
+        )
+        if name in steps:
+            raise UsageError(
+                f"Two {offer.role}s are named {name!r}. Name them with a dict: "
+                '{"first": one, "second": other}.'
+            )
+        binding = bind(function, name, offer)
+        steps[name] = Step(name, name, function, binding, is_async(function), evaluator, location)
+    return list(steps.values())
+
+
+def _keyed(evaluators: Evaluators) -> Iterable[tuple[str | None, Any]]:
+    if evaluators is None:
+        return []
+    if isinstance(evaluators, Mapping):
+        return evaluators.items()
+    if isinstance(evaluators, Iterable) and not hasattr(evaluators, "evaluate"):
+        return [(None, each) for each in evaluators]
+    return [(None, evaluators)]
+
+
+def _unwrapped(given: Any) -> tuple[Any, str | None]:
+    return (given.code, given.location) if isinstance(given, Located) else (given, None)

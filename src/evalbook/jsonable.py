@@ -1,0 +1,182 @@
+"""The one conversion from Python values to strict JSON, and the one encoding of it."""
+
+import dataclasses
+import datetime
+import enum
+import json
+import math
+import sys
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from evalbook.errors import DataError
+
+Json: TypeAlias = Any
+
+MAX_DEPTH = 200
+# Python refuses to print an integer of more than 4,300 digits.
+_MAX_INTEGER_BITS = 14_000
+_MAX_PLACE_SHOWN = 8
+
+_OPTIONS: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "check_circular": False}
+_encode = json.JSONEncoder(ensure_ascii=False, **_OPTIONS).encode
+_decode_prefix = json.JSONDecoder().raw_decode
+
+canonical = json.JSONEncoder(sort_keys=True, **_OPTIONS).encode
+"""Encode so that equal values give equal text. Stored ids hash this form: never change it."""
+
+
+def encode(value: Json) -> str:
+    """Encode a value that is already strict JSON."""
+    return storable(_encode(value))
+
+
+def decode(text: str) -> Json:
+    """Decode what `encode` wrote. Every call makes a fresh copy."""
+    return _decode_prefix(text)[0]
+
+
+def storable(text: str) -> str:
+    """Spell lone surrogates, which UTF-8 cannot hold, as the escapes that JSON uses for them."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def to_json(value: object, name: str) -> Json:
+    """Convert a value to strict JSON. An error calls the value `name`."""
+    return Converter().convert(value, name)
+
+
+class _Unconvertible(Exception):
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.place: list[object] = []  # Innermost first, filled as the recursion unwinds.
+
+
+class Converter:
+    """Converts values to strict JSON, and notes whether NaN or infinity became null."""
+
+    def __init__(self) -> None:
+        self.saw_nonfinite = False
+
+    def convert(self, value: object, name: str) -> Json:
+        try:
+            return self._any(value, 0)
+        except _Unconvertible as error:
+            steps = [f"[{step!r}]" for step in reversed(error.place)]
+            place = "".join(steps[:_MAX_PLACE_SHOWN]) + "…" * (len(steps) > _MAX_PLACE_SHOWN)
+            raise DataError(f"{name}{place} {error.problem}") from None
+
+    def _any(self, value: Any, depth: int) -> Json:
+        kind = type(value)
+        if kind is str or kind is bool or value is None:
+            return value
+        if kind is int:
+            if value.bit_length() > _MAX_INTEGER_BITS:
+                raise _Unconvertible("is an integer too long for JSON. Convert it to text.")
+            return value
+        if kind is float:
+            if math.isfinite(value):
+                return value
+            self.saw_nonfinite = True
+            return None
+        if depth >= MAX_DEPTH:
+            raise _Unconvertible(
+                f"is a {kind.__name__} that contains itself or nests more than {MAX_DEPTH} "
+                "levels deep. Flatten it."
+            )
+        if kind is dict:
+            return self._object(value, depth + 1)
+        if kind is list or kind is tuple:
+            return self._array(value, depth + 1)
+        return self._any(_simplify(value), depth + 1)
+
+    def _object(self, mapping: dict[Any, Any], depth: int) -> dict[str, Json]:
+        converted = {}
+        for key, value in mapping.items():
+            try:
+                name = key if type(key) is str else self._key(key, depth)
+                converted[name] = value if type(value) is str else self._any(value, depth)
+            except _Unconvertible as error:
+                error.place.append(key)
+                raise
+        if len(converted) < len(mapping):
+            raise _Unconvertible("has two keys that are equal as text. Rename one.")
+        return converted
+
+    def _array(self, items: list[Any] | tuple[Any, ...], depth: int) -> list[Json]:
+        converted: list[Json] = []
+        try:
+            for item in items:
+                converted.append(self._any(item, depth))
+        except _Unconvertible as error:
+            error.place.append(len(converted))
+            raise
+        return converted
+
+    def _key(self, key: object, depth: int) -> str:
+        converted = self._any(key, depth)
+        if isinstance(converted, list | dict):
+            raise _Unconvertible(f"has a key of type {type(key).__name__}. Use text keys.")
+        return converted if isinstance(converted, str) else _encode(converted)
+
+
+def _simplify(value: Any) -> object:
+    """Take one step from a richer type toward JSON's own."""
+    # A value can only be of a library's type if that library is loaded.
+    numpy, pandas, pydantic = map(sys.modules.get, ("numpy", "pandas", "pydantic"))
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray):
+        if value.dtype.kind in "Mm":  # At nanosecond precision, these would become integers.
+            value = value.astype(f"{value.dtype.kind}8[us]")
+        return value.tolist()
+    if pydantic and isinstance(value, pydantic.BaseModel):
+        try:
+            return value.model_dump(mode="json")
+        except ValueError as error:
+            raise _Unconvertible(
+                f"is a {type(value).__name__} with no JSON form: {error}"
+            ) from None
+    return _simplify_standard(value)
+
+
+def _simplify_standard(value: Any) -> object:
+    match value:
+        case enum.Enum():
+            return value.value
+        case str():
+            return str.__str__(value)
+        case int():
+            return int(value)
+        case float():
+            return float(value)
+        case Decimal():
+            return str(value) if value.is_finite() else math.nan
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return value.total_seconds()
+        case UUID() | PurePath():
+            return str(value)
+        case Mapping():
+            return dict(value)
+        case list() | tuple():
+            return list(value)
+        case set() | frozenset():
+            return _in_stable_order(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise _Unconvertible(
+        f"is of type {type(value).__name__}, which has no JSON form. "
+        "Convert it to text, a number, a list or a dict."
+    )
+
+
+def _in_stable_order(items: set[Any] | frozenset[Any]) -> list[Any]:
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)

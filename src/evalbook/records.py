@@ -1,0 +1,182 @@
+"""The frozen records that users read. None holds a connection."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, ClassVar
+
+from evalbook.jsonable import Json
+
+
+class _Word(StrEnum):
+    """A word from a fixed list, which is and prints as a plain string."""
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class ExperimentStatus(_Word):
+    RUNNING = "RUNNING"
+    COMPLETED = "COMPLETED"
+    INTERRUPTED = "INTERRUPTED"
+    STOPPED = "STOPPED"
+
+
+class RunStatus(_Word):
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+
+
+class _FieldsByKey(Mapping[str, Any]):
+    """Lets a dataclass be read as `record["field"]` too."""
+
+    __slots__ = ()
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.__dataclass_fields__:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dataclass_fields__)
+
+    def __len__(self) -> int:
+        return len(self.__dataclass_fields__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Example(_FieldsByKey):
+    """One case of a dataset. Its fields read by attribute and by key.
+
+    >>> Example(input={"question": "2 + 2"}, output="4")["output"]
+    '4'
+    """
+
+    id: str = ""
+    """Left empty, it is derived from the input."""
+    input: Json
+    output: Json = None
+    """The expected value."""
+    metadata: dict[str, Json] = field(default_factory=dict)
+    dataset_row: dict[str, Json] = field(default_factory=dict)
+    """Every original column, as it was read."""
+    splits: list[str] = field(default_factory=list)
+    updated_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EvaluationResult:
+    """What an evaluator found. With neither score nor label, the run counts as skipped.
+
+    >>> EvaluationResult(score=0.5, explanation="One of two facts is right.").score
+    0.5
+    """
+
+    score: float | None = None
+    label: str | None = None
+    explanation: str | None = None
+    metadata: dict[str, Json] = field(default_factory=dict)
+    name: str | None = None
+    """Overrides the evaluator's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens and dollars spent on model calls."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    """`None` when a price is unknown."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class EvaluationRun:
+    """One evaluation of one run."""
+
+    id: str
+    run_id: str
+    evaluator_name: str
+    kind: str
+    result: EvaluationResult | None
+    """`None` when the evaluator failed."""
+    error: str | None
+    traceback: str | None = field(repr=False)
+    start_time: datetime
+    end_time: datetime
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of the task on one example."""
+
+    id: str
+    experiment_id: str
+    dataset_example_id: str
+    repetition: int
+    output: Json
+    error: str | None
+    traceback: str | None = field(repr=False)
+    status: RunStatus
+    start_time: datetime
+    end_time: datetime
+    trace_id: str
+    evaluations: dict[str, EvaluationRun]
+    usage: Usage
+    """The task's own. Each evaluation carries its evaluator's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One step of a run's trace."""
+
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    kind: str
+    """OpenInference's kind, such as `CHAIN`, `LLM` or `TOOL`, or `UNKNOWN`."""
+    start_time: datetime
+    end_time: datetime
+    status: str
+    """`OK`, `ERROR` or `UNSET`."""
+    status_message: str | None
+    attributes: dict[str, Json]
+    events: list[dict[str, Json]]
+    """Each has a `name`, a `time` and `attributes`."""
+
+
+@dataclass(frozen=True, slots=True)
+class GitState(_FieldsByKey):
+    """The checkout that an experiment ran in."""
+
+    commit: str | None
+    branch: str | None
+    dirty: bool
+
+
+@dataclass(frozen=True)
+class ExperimentInfo:
+    """What is known of an experiment without loading its runs."""
+
+    id: str
+    name: str
+    description: str | None
+    dataset_id: str
+    dataset_version_id: str
+    project_name: str
+    metadata: dict[str, Json]
+    repetitions: int
+    created_at: datetime
+    git: GitState | None
+    status: ExperimentStatus

@@ -1,0 +1,141 @@
+"""Datasets, their versions and their examples, as stored."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evalbook.jsonable import Json, canonical, decode, encode
+from evalbook.records import Example
+from evalbook.rows.clock import to_datetime
+
+_ROLES = ("input", "output", "metadata")
+
+
+class DatasetRow(NamedTuple):
+    id: str
+    name: str
+    description: str | None
+    version_id: str
+    """The current version."""
+    created_at: int
+    updated_at: int
+
+
+class VersionRow(NamedTuple):
+    dataset_id: str
+    id: str
+    """A hash of the content, so equal in every store."""
+    number: int
+    created_at: int
+    split_counts: dict[str, int]
+    """How many examples have each value of `ExampleRow.splits`."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.split_counts.values())
+
+    def split_values(self, splits: list[str]) -> list[str]:
+        """The values of `ExampleRow.splits` that include any of these splits."""
+        return [text for text in self.split_counts if set(decode(text)) & set(splits)]
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The examples of one version, or a part of them."""
+
+    dataset_id: str
+    version_id: str
+    splits: list[str] | None = None
+    ids: list[str] | None = None
+    """In dataset order."""
+
+
+class ExampleOutline(NamedTuple):
+    """An example without its input and expected value, which may be large."""
+
+    position: int
+    id: str
+    digest: str
+    pairing: str
+    metadata: str
+
+
+class ExampleRow(NamedTuple):
+    position: int
+    """Orders a version. The store assigns it, with gaps."""
+    id: str
+    digest: str
+    """A hash of the id and the whole content."""
+    pairing: str
+    """A hash of the input and the expected value."""
+    splits: str
+    updated_at: int
+    metadata: str
+    input: str
+    output: str
+    columns: str
+    """The original row. A cell that a role holds is a reference: see `_pack_cell`."""
+
+    @classmethod
+    def of(cls, example: Example) -> "ExampleRow":
+        """Pack an example that has an id, and whose values are strict JSON."""
+        roles = (example.input, example.output, example.metadata)
+        row, splits = example.dataset_row, sorted(set(example.splits))
+        columns = {name: _pack_cell(name, cell, roles) for name, cell in row.items()}
+        pairing = hash_text(canonical(roles[:2]))
+        return cls(
+            position=0,
+            id=example.id,
+            digest=hash_text(canonical([example.id, pairing, example.metadata, columns, splits])),
+            pairing=pairing,
+            splits=encode(splits) if splits else "[]",
+            updated_at=0,
+            metadata=encode(example.metadata) if example.metadata else "{}",
+            input=encode(example.input),
+            output=encode(example.output),
+            columns=encode(columns),
+        )
+
+    def characters(self) -> int:
+        return len(self.input) + len(self.output) + len(self.metadata) + len(self.columns)
+
+    def dataset_row(self) -> dict[str, Json]:
+        roles = {role: decode(getattr(self, role)) for role in _ROLES}
+        packed = decode(self.columns)
+        return {name: _unpack_cell(name, cell, roles) for name, cell in packed.items()}
+
+    def to_example(self) -> Example:
+        return Example(
+            id=self.id,
+            input=decode(self.input),
+            output=decode(self.output),
+            metadata=decode(self.metadata),
+            dataset_row=self.dataset_row(),
+            splits=decode(self.splits),
+            updated_at=to_datetime(self.updated_at),
+        )
+
+
+def hash_text(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _pack_cell(name: str, cell: Json, roles: tuple[Json, Json, Json]) -> Json:
+    """`"input"` for the whole role, `"input."` for its key of this name, else `[cell]`."""
+    for role, value in zip(_ROLES, roles, strict=True):
+        if _same(cell, value):
+            return role
+        if type(value) is dict and name in value and _same(cell, value[name]):
+            return f"{role}."
+    return [cell]
+
+
+def _unpack_cell(name: str, packed: Json, roles: dict[str, Json]) -> Json:
+    if isinstance(packed, list):
+        return packed[0]
+    return roles[packed[:-1]][name] if packed.endswith(".") else roles[packed]
+
+
+def _same(one: Json, other: Json) -> bool:
+    # `==` alone would take 1, 1.0 and True for one value.
+    return one is other or (one == other and canonical(one) == canonical(other))

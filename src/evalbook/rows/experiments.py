@@ -1,0 +1,89 @@
+"""An experiment's own record: its settings, its code and who is running it."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from evalbook.jsonable import Json
+from evalbook.records import EvaluationResult, ExperimentStatus, GitState
+from evalbook.rows.datasets import Selection
+
+Direction: TypeAlias = Literal["maximize", "minimize"]
+StopReason: TypeAlias = Literal["budget", "verdict"]
+
+BUILT_IN_METRICS = ("task_succeeded", "task_latency", "task_cost")
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """What is remembered of a task or evaluator."""
+
+    name: str
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    """A hash for the function and for each constant and helper that it uses."""
+    location: str | None = None
+    """`FILE.py:NAME`, when the command line loaded it."""
+
+
+@dataclass(frozen=True, slots=True)
+class EvaluatorRecord:
+    code: Code
+    kind: str = "CODE"
+    direction: Direction = "maximize"
+    bounds: tuple[float, float] | None = None
+    revision: int = 0
+    """Rises with each re-scoring. An evaluation of an older revision is due to be replaced."""
+    finished: bool = False
+    """Whether this revision has been through every run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """One result of a summary evaluator."""
+
+    evaluator: str
+    result: EvaluationResult | None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """The process that is running an experiment."""
+
+    token: str
+    machine: str
+    pid: int
+    started: float
+    """When the process began, which tells it from a later one with its pid."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExperimentRecord:
+    """Stored as one JSON document, so a new field needs a default."""
+
+    id: str
+    name: str
+    description: str | None = None
+    metadata: dict[str, Json] = field(default_factory=dict)
+    project_name: str
+    created_at: int
+    git: GitState | None = None
+    selection: Selection
+    example_count: int
+    repetitions: int = 1
+    task: Code
+    evaluators: dict[str, EvaluatorRecord] = field(default_factory=dict)
+    totals: dict[str, Total] = field(default_factory=dict)
+    status: ExperimentStatus
+    """As last written. `store.liveness.status_of` also notices a dead process."""
+    stop_reason: StopReason | None = None
+    owner: Owner | None = None
+    heartbeat_at: int = 0
+
+    @property
+    def planned_runs(self) -> int:
+        return self.example_count * self.repetitions

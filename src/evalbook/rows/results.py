@@ -1,0 +1,237 @@
+"""Runs, evaluations and spans, as stored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evalbook.jsonable import decode
+from evalbook.records import EvaluationResult, EvaluationRun, Run, RunStatus, Span, Usage
+from evalbook.rows.clock import to_datetime
+
+TASK = ""
+"""The `SpanRow.step` of a task's spans. No evaluator can have this name."""
+
+
+class Spending(NamedTuple):
+    """The model calls of one task or evaluator, over all its attempts."""
+
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+
+    def plus(self, other: "Spending") -> "Spending":
+        return Spending(
+            self.model_calls + other.model_calls,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+
+class RunKey(NamedTuple):
+    """A run's place. Its id spells this out, so ids need no index and survive a resume."""
+
+    experiment_id: str
+    ordinal: int
+    """The example's place in the experiment's selection, from 0."""
+    repetition: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.experiment_id}-{self.ordinal}-{self.repetition}"
+
+    @classmethod
+    def parse(cls, run_id: str) -> "RunKey | None":
+        experiment_id, *numbers = run_id.split("-")
+        if len(numbers) == 2 and all(part.isdecimal() and len(part) < 10 for part in numbers):
+            return cls(experiment_id, *map(int, numbers))
+        return None
+
+
+class EvaluationRow(NamedTuple):
+    experiment_id: str
+    ordinal: int
+    repetition: int
+    name: str
+    evaluator: str
+    """Differs from `name` when the evaluator named its results."""
+    revision: int
+    kind: str
+    score: float | None
+    label: str | None
+    start_time: int
+    end_time: int
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    span_id: str | None = None
+    """Set when the evaluation's span is to be built from this row."""
+    trace_id: str | None = None
+    """Set when another client traced the evaluation apart from its run."""
+    error: str | None = None
+    explanation: str | None = None
+    metadata: str | None = None
+    traceback: str | None = None
+
+    @property
+    def result(self) -> EvaluationResult | None:
+        if self.error is not None:
+            return None
+        metadata = decode(self.metadata) if self.metadata else {}
+        return EvaluationResult(self.score, self.label, self.explanation, metadata, self.name)
+
+    def to_record(self) -> EvaluationRun:
+        run_id = RunKey(self.experiment_id, self.ordinal, self.repetition).id
+        return EvaluationRun(
+            id=f"{run_id}-{self.name}",
+            run_id=run_id,
+            evaluator_name=self.name,
+            kind=self.kind,
+            result=self.result,
+            error=self.error,
+            traceback=self.traceback,
+            start_time=to_datetime(self.start_time),
+            end_time=to_datetime(self.end_time),
+            usage=Usage(self.input_tokens, self.output_tokens, self.cost),
+        )
+
+
+class RunRow(NamedTuple):
+    experiment_id: str
+    ordinal: int
+    repetition: int
+    example_id: str
+    trace_id: str
+    start_time: int
+    end_time: int
+    model_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = 0.0
+    root_span_id: str | None = None
+    """Set, with `span_id`, when the `Run` and `Task` spans are to be built from this row."""
+    span_id: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    output: str = "null"
+
+    @property
+    def key(self) -> RunKey:
+        return RunKey(self.experiment_id, self.ordinal, self.repetition)
+
+    def to_record(self, evaluations: Iterable[EvaluationRow]) -> Run:
+        return Run(
+            id=self.key.id,
+            experiment_id=self.experiment_id,
+            dataset_example_id=self.example_id,
+            repetition=self.repetition,
+            output=decode(self.output),
+            error=self.error,
+            traceback=self.traceback,
+            status=RunStatus.COMPLETED if self.error is None else RunStatus.FAILED,
+            start_time=to_datetime(self.start_time),
+            end_time=to_datetime(self.end_time),
+            trace_id=self.trace_id,
+            evaluations={row.name: row.to_record() for row in evaluations},
+            usage=Usage(self.input_tokens, self.output_tokens, self.cost),
+        )
+
+
+class SpanRow(NamedTuple):
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    name: str
+    start_time: int
+    end_time: int
+    status: str
+    status_message: str | None
+    experiment_id: str | None
+    step: str | None
+    """`TASK`, or the evaluator that made the span. `None` for spans from other clients."""
+    project: str | None
+    """Set only for spans from other clients."""
+    attributes: str
+    events: str
+
+    def to_record(self) -> Span:
+        attributes = decode(self.attributes)
+        return Span(
+            name=self.name,
+            trace_id=self.trace_id,
+            span_id=self.span_id,
+            parent_id=self.parent_id,
+            kind=str(attributes.get("openinference.span.kind", "UNKNOWN")),
+            start_time=to_datetime(self.start_time),
+            end_time=to_datetime(self.end_time),
+            status=self.status,
+            status_message=self.status_message,
+            attributes=attributes,
+            events=[{**event, "time": to_datetime(event["time"])} for event in decode(self.events)],
+        )
+
+
+class Superseded(NamedTuple):
+    """What one step had left for a run, and a new call replaces."""
+
+    ordinal: int
+    repetition: int
+    trace_id: str
+    step: str
+    """An evaluator's name, or `TASK`: then all evaluations but people's go, and the trace."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Results of one experiment that are stored together. Storing it twice is harmless."""
+
+    experiment_id: str
+    token: str | None = None
+    """The writer's `Owner.token`. If it no longer owns the experiment, nothing is stored."""
+    superseded: list[Superseded] = field(default_factory=list)
+    runs: list[RunRow] = field(default_factory=list)
+    evaluations: list[EvaluationRow] = field(default_factory=list)
+    spans: list[SpanRow] = field(default_factory=list)
+
+
+class RunCounts(NamedTuple):
+    succeeded: int
+    failed: int
+
+
+class RunColumns(NamedTuple):
+    """A page of runs without their outputs, column by column, for analysis."""
+
+    ordinal: list[int]
+    repetition: list[int]
+    failed: list[bool]
+    duration: list[int]
+    model_calls: list[int]
+    input_tokens: list[int]
+    output_tokens: list[int]
+    cost: list[float | None]
+
+
+class ScoreColumns(NamedTuple):
+    """A page of one metric's evaluations without their explanations, column by column."""
+
+    ordinal: list[int]
+    repetition: list[int]
+    errored: list[bool]
+    score: list[float | None]
+    label: list[str | None]
+
+
+class MetricOutline(NamedTuple):
+    """The evaluations of one name in one experiment, added up."""
+
+    name: str
+    evaluator: str
+    kind: str
+    results: int
+    """How many have a score or a label."""
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
