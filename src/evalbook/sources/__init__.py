@@ -1,0 +1,1 @@
+"""From files, data frames and iterables to examples, all by way of rows."""

@@ -1,0 +1,51 @@
+"""Gives examples their ids, and refuses an id that repeats."""
+
+import sqlite3
+from contextlib import closing
+from types import TracebackType
+
+from evalbook.errors import DataError
+from evalbook.jsonable import Json, canonical, storable
+from evalbook.rows.datasets import hash_text
+
+_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET n = n + 1 RETURNING n"
+
+
+class IdLedger:
+    """Counts ids in a temporary database, so that memory does not grow with the source."""
+
+    def __enter__(self) -> "IdLedger":
+        self._seen = sqlite3.connect("", check_same_thread=False)
+        self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with closing(self._seen):
+            self._seen.rollback()
+
+    def given(self, value: Json) -> str:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # A frame's column of numbers turns to floats at one empty cell.
+        if isinstance(value, list | dict):
+            raise DataError(f"an id must be text or a number, not a {type(value).__name__}.")
+        example_id = storable(str(value))
+        if self._count(example_id) > 1:
+            raise DataError(
+                f"the id {example_id!r} is repeated. Make the ids unique, or name another "
+                "column with id_key."
+            )
+        return example_id
+
+    def derived(self, input: Json) -> str:
+        """An id from the input and from how often that input has occurred."""
+        first = hash_text(canonical(input))
+        while (occurrence := self._count(first)) > 1:
+            if self._count(later := f"{first}-{occurrence}") == 1:
+                return later
+        return first
+
+    def _count(self, example_id: str) -> int:
+        count: int = self._seen.execute(_COUNT, (example_id,)).fetchone()[0]
+        return count

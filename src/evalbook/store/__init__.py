@@ -1,0 +1,1 @@
+"""Where datasets and results live: one protocol, and its implementations."""

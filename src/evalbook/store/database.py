@@ -1,0 +1,63 @@
+"""What the SQL store needs from a database, and the bulk reads and writes that all share."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+from sqlalchemy import Connection, Executable, Table
+
+PAGE_CHARACTERS = 8_000_000
+_ROWS_PER_STATEMENT = 250
+
+Row = TypeVar("Row")
+
+
+class Database(Protocol):
+    """Hands out transactions, and turns its driver's errors into `StoreError`."""
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        """A database that holds no store yet reads as an empty one, and stays as it is."""
+
+    def writing(self, *, create: bool = False) -> AbstractContextManager[Connection]:
+        """Writers take turns. Without `create`, a missing store is an error."""
+
+    def close(self) -> None: ...
+
+
+def upsert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) -> None:
+    """Insert rows that are in column order, replacing any of the same key.
+
+    Many rows go in one statement. `executemany` would give up the GIL for every row, and wait
+    5 ms to get it back whenever a task is computing.
+    """
+    quote = connection.dialect.identifier_preparer.quote
+    marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+    names = [quote(column.name) for column in table.columns]
+    key = [quote(column.name) for column in table.primary_key]
+    changes = ",".join(f"{name}=excluded.{name}" for name in names if name not in key)
+    slots = f"({','.join([marker] * len(names))})"
+    remaining = iter(rows)
+    while chunk := list(itertools.islice(remaining, _ROWS_PER_STATEMENT)):
+        connection.exec_driver_sql(
+            f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join([slots] * len(chunk))} "
+            f"ON CONFLICT ({','.join(key)}) DO UPDATE SET {changes}",
+            tuple(itertools.chain.from_iterable(chunk)),
+        )
+
+
+def read_page(
+    connection: Connection,
+    query: Executable,
+    make: Callable[[Any], Row],
+    characters: Callable[[Row], int],
+) -> list[Row]:
+    """Read rows until they run out or grow large."""
+    page, size = [], 0
+    with connection.execute(query) as result:
+        for row in map(make, result):
+            page.append(row)
+            size += characters(row)
+            if size > PAGE_CHARACTERS:
+                break
+    return page

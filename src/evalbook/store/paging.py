@@ -1,0 +1,85 @@
+"""Streams a store's pages as rows."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from evalbook.rows.datasets import ExampleOutline, ExampleRow, Selection
+from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.store.database import PAGE_CHARACTERS
+from evalbook.store.protocol import PAGE_ROWS, RunQuery, Store
+
+Item = TypeVar("Item")
+Positioned = TypeVar("Positioned", ExampleRow, ExampleOutline)
+
+
+def chunks(items: Iterable[Item], size: int = PAGE_ROWS) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, size)):
+        yield chunk
+
+
+def in_pages(examples: Iterable[ExampleRow]) -> Iterator[list[ExampleRow]]:
+    """Like `chunks`, but a page of long examples is cut short."""
+    page, size = [], 0
+    for example in examples:
+        page.append(example)
+        size += example.characters()
+        if len(page) == PAGE_ROWS or size > PAGE_CHARACTERS:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page
+
+
+def by_position(
+    read: Callable[[Selection, int], list[Positioned]], selection: Selection
+) -> Iterator[Positioned]:
+    """All rows of `store.examples` or `store.outlines`."""
+    parts = (
+        [selection]
+        if selection.ids is None
+        else (replace(selection, ids=ids) for ids in chunks(selection.ids))
+    )
+    for part in parts:
+        after = 0
+        while page := read(part, after):
+            yield from page
+            if part.ids and len(page) == len(part.ids):
+                break
+            after = page[-1].position
+
+
+def examples_by_id(store: Store, selection: Selection, ids: Iterable[str]) -> dict[str, ExampleRow]:
+    """Those of the ids that the selection's version has."""
+    wanted = Selection(selection.dataset_id, selection.version_id, ids=list(dict.fromkeys(ids)))
+    return {example.id: example for example in by_position(store.examples, wanted)}
+
+
+def run_pages(store: Store, query: RunQuery, limit: int | None = None) -> Iterator[list[RunRow]]:
+    """Pages of the query's runs, `limit` runs in all."""
+    while limit != 0 and (page := store.runs(replace(query, limit=limit or PAGE_ROWS))):
+        yield page
+        query = replace(query, after=(page[-1].ordinal, page[-1].repetition), offset=0)
+        limit = None if limit is None else limit - len(page)
+
+
+def judgement_pages(store: Store, experiment_id: str) -> Iterator[dict[str, str]]:
+    after = ""
+    while page := store.judgements(experiment_id, after):
+        yield page
+        after = next(reversed(page))
+
+
+def with_evaluations(
+    store: Store, runs: Sequence[RunRow]
+) -> list[tuple[RunRow, list[EvaluationRow]]]:
+    """Join a page of one experiment's runs to their evaluations."""
+    by_run = defaultdict(list)
+    if runs:
+        ordinals = list({run.ordinal for run in runs})
+        for evaluation in store.evaluations(runs[0].experiment_id, ordinals):
+            by_run[evaluation.ordinal, evaluation.repetition].append(evaluation)
+    return [(run, by_run[run.ordinal, run.repetition]) for run in runs]

@@ -1,0 +1,123 @@
+"""What the rest of evalbook needs from a store. Synchronous, and shaped for batches.
+
+A method that returns a page may cut it short to bound its size. Only an empty page is the end;
+`store.paging` does the looping. Repeating a write is harmless.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from evalbook.rows.datasets import DatasetRow, ExampleOutline, ExampleRow, Selection, VersionRow
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.results import (
+    Batch,
+    EvaluationRow,
+    MetricOutline,
+    RunColumns,
+    RunCounts,
+    RunRow,
+    ScoreColumns,
+    SpanRow,
+)
+
+PAGE_ROWS = 500
+
+
+@dataclass(frozen=True, slots=True)
+class VersionDraft:
+    """Where a new version goes."""
+
+    name: str | None
+    """`None` names the dataset after its content."""
+    description: str | None = None
+    make_current: bool = True
+    """A dataset's first version is current in any case."""
+    dataset_id: str | None = None
+    """The id to prefer if the dataset is new, as for a copy."""
+    version_id: str | None = None
+    """Replaces the content's hash, when the examples are only a part of that version."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunQuery:
+    experiment_id: str
+    ordinals: list[int] | None = None
+    """At most `PAGE_ROWS`."""
+    failed: bool | None = None
+    after: tuple[int, int] | None = None
+    """An ordinal and a repetition."""
+    offset: int = 0
+    limit: int = PAGE_ROWS
+
+
+class Store(Protocol):
+    def put_version(self, draft: VersionDraft, examples: Iterable[ExampleRow]) -> VersionRow:
+        """Store the examples as a version, or find the equal one. All or nothing."""
+
+    def edit_dataset(
+        self, dataset_id: str, put: Iterable[ExampleRow], remove: list[str]
+    ) -> VersionRow:
+        """Make a version from the current one. An example that is put replaces that of its id."""
+
+    def datasets(self, reference: str | None = None) -> list[DatasetRow]:
+        """All datasets, or those with this id or name. Newest first."""
+
+    def versions(self, dataset_id: str) -> list[VersionRow]:
+        """Newest first."""
+
+    def examples(self, selection: Selection, after: int) -> list[ExampleRow]:
+        """A page past the position `after`. The selection names at most `PAGE_ROWS` ids."""
+
+    def outlines(self, selection: Selection, after: int) -> list[ExampleOutline]:
+        """Like `examples`, in longer pages."""
+
+    def delete_dataset(self, dataset_id: str) -> None:
+        """Its experiments go with it."""
+
+    def add_experiment(self, record: ExperimentRecord) -> None:
+        """Does nothing if the store already has this id."""
+
+    def replace_experiment(self, record: ExperimentRecord, token: str | None) -> bool:
+        """Replace the record, but only if its stored owner has this token or is the record's."""
+
+    def experiments(
+        self, reference: str | None = None, dataset_id: str | None = None
+    ) -> list[ExperimentRecord]:
+        """All experiments, or those with this id or name, or of this dataset. Newest first."""
+
+    def delete_experiment(self, experiment_id: str) -> None: ...
+
+    def write(self, batch: Batch) -> None:
+        """Store a batch, all or nothing, and count it as the experiment's heartbeat."""
+
+    def count_runs(self, experiment_id: str) -> RunCounts: ...
+
+    def count_evaluations(self, experiment_id: str) -> int: ...
+
+    def runs(self, query: RunQuery) -> list[RunRow]:
+        """A page, by ordinal and then repetition."""
+
+    def evaluations(self, experiment_id: str, ordinals: list[int]) -> list[EvaluationRow]:
+        """All evaluations on at most `PAGE_ROWS` examples."""
+
+    def metrics(self, experiment_id: str) -> list[MetricOutline]: ...
+
+    def run_columns(self, experiment_id: str, start: int, stop: int) -> RunColumns:
+        """The runs whose ordinal is in `range(start, stop)`."""
+
+    def score_columns(
+        self, experiment_id: str, name: str, revision: int, start: int, stop: int
+    ) -> ScoreColumns:
+        """One metric's evaluations, of this revision or later, in `range(start, stop)`."""
+
+    def put_judgements(self, experiment_id: str, values: dict[str, str]) -> None:
+        """Keep JSON texts under keys of the caller's choosing."""
+
+    def judgements(self, experiment_id: str, after: str) -> dict[str, str]:
+        """A page of those whose key sorts past `after`, in order."""
+
+    def run_of_trace(self, trace_id: str) -> RunRow | None: ...
+
+    def spans(self, trace_ids: list[str]) -> list[SpanRow]:
+        """The stored spans of at most `PAGE_ROWS` traces, by start time."""

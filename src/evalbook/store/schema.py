@@ -1,0 +1,53 @@
+"""Recognises a store, creates its tables, and upgrades an older one."""
+
+from pathlib import Path
+
+from sqlalchemy import Column, Connection, MetaData, String, Table, inspect, select
+
+from evalbook.errors import StoreError
+from evalbook.store import tables
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
+_LANDMARKS = {"alembic_version", "datasets", "dataset_versions", "evaluations"}
+
+_stamp = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
+
+
+def revision_of(connection: Connection, location: str) -> str | None:
+    """The store's format, or `None` for an empty database. Refuses anything else."""
+    found = set(inspect(connection).get_table_names())
+    if not found:
+        return None
+    if not found >= _LANDMARKS:
+        raise StoreError(
+            f"{location} is a database, but not an evalbook store. It was left as it is. "
+            "Name another location."
+        )
+    revision = connection.scalar(select(_stamp.c.version_num))
+    if revision not in {path.name[:4] for path in _MIGRATIONS.glob("versions/*.py")}:
+        raise StoreError(
+            f"{location} was written by a newer evalbook (format {revision}; this release reads "
+            f"up to {tables.REVISION}). It was left as it is. Upgrade evalbook to open it."
+        )
+    return str(revision)
+
+
+def bring_up_to_date(connection: Connection, location: str) -> None:
+    """Create or migrate the tables. The caller holds the write lock."""
+    revision = revision_of(connection, location)
+    if revision is None:
+        # The same tables as the migrations make, without Alembic's slow import.
+        tables.metadata.create_all(connection)
+        _stamp.create(connection)
+        connection.execute(_stamp.insert().values(version_num=tables.REVISION))
+    elif revision != tables.REVISION:
+        migrate(connection)
+
+
+def migrate(connection: Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    command.upgrade(config, "head")

@@ -1,0 +1,62 @@
+"""The SQL store's experiment records."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from sqlalchemy import or_, select
+
+from evalbook.jsonable import decode, encode
+from evalbook.rows.clock import now
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.store.database import Database
+from evalbook.store.tables import experiments
+
+
+class SqlExperiments:
+    database: Database
+
+    def add_experiment(self, record: ExperimentRecord) -> None:
+        with self.database.writing() as connection:
+            if not connection.scalar(select(experiments.c.id).where(experiments.c.id == record.id)):
+                connection.execute(experiments.insert().values(_columns(record)))
+
+    def replace_experiment(self, record: ExperimentRecord, token: str | None) -> bool:
+        columns = _columns(record)
+        allowed = experiments.c.token == token
+        if record.owner:
+            allowed |= experiments.c.token == record.owner.token
+        update = experiments.update().where(experiments.c.id == record.id, allowed).values(columns)
+        with self.database.writing() as connection:
+            return connection.execute(update).rowcount == 1
+
+    def experiments(
+        self, reference: str | None = None, dataset_id: str | None = None
+    ) -> list[ExperimentRecord]:
+        query = select(experiments.c.document, experiments.c.heartbeat_at)
+        if reference is not None:
+            query = query.where(or_(experiments.c.id == reference, experiments.c.name == reference))
+        if dataset_id is not None:
+            query = query.where(experiments.c.dataset_id == dataset_id)
+        with self.database.reading() as connection:
+            rows = connection.execute(query.order_by(experiments.c.created_at.desc())).all()
+        return [
+            replace(msgspec.convert(decode(document), ExperimentRecord), heartbeat_at=heartbeat_at)
+            for document, heartbeat_at in rows
+        ]
+
+    def delete_experiment(self, experiment_id: str) -> None:
+        with self.database.writing() as connection:
+            connection.execute(experiments.delete().where(experiments.c.id == experiment_id))
+
+
+def _columns(record: ExperimentRecord) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "dataset_id": record.selection.dataset_id,
+        "name": record.name,
+        "created_at": record.created_at,
+        "token": record.owner.token if record.owner else None,
+        "heartbeat_at": now(),
+        "document": encode(msgspec.to_builtins(record)),
+    }

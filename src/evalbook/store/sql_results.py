@@ -1,0 +1,181 @@
+"""The SQL store's runs, evaluations and spans."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Select, Table, bindparam, case, func, literal, select, tuple_
+
+from evalbook.errors import StoreError
+from evalbook.rows.clock import now
+from evalbook.rows.results import (
+    TASK,
+    Batch,
+    EvaluationRow,
+    MetricOutline,
+    RunColumns,
+    RunCounts,
+    RunRow,
+    ScoreColumns,
+    SpanRow,
+)
+from evalbook.store.database import Database, read_page, upsert
+from evalbook.store.protocol import PAGE_ROWS, RunQuery
+from evalbook.store.tables import evaluations, experiments, judgements, runs, spans
+
+_HEARTBEAT = (
+    experiments.update()
+    .where(experiments.c.id == bindparam("experiment"))
+    .values(heartbeat_at=bindparam("time"))
+)
+_OWNERS_HEARTBEAT = _HEARTBEAT.where(experiments.c.token == bindparam("owner"))
+
+
+class SqlResults:
+    database: Database
+
+    def write(self, batch: Batch) -> None:
+        with self.database.writing() as connection:
+            _beat(connection, batch)
+            _remove_superseded(connection, batch)
+            upsert(connection, runs, batch.runs)
+            upsert(connection, evaluations, batch.evaluations)
+            upsert(connection, spans, batch.spans)
+
+    def count_runs(self, experiment_id: str) -> RunCounts:
+        query = select(func.count(), func.count(runs.c.error))
+        with self.database.reading() as connection:
+            total, failed = connection.execute(query.where(_of(runs, experiment_id))).one()
+        return RunCounts(total - failed, failed)
+
+    def count_evaluations(self, experiment_id: str) -> int:
+        query = select(func.count()).where(_of(evaluations, experiment_id))
+        with self.database.reading() as connection:
+            return connection.execute(query).scalar_one()
+
+    def runs(self, query: RunQuery) -> list[RunRow]:
+        order = (runs.c.ordinal, runs.c.repetition)
+        sql = select(runs).where(_of(runs, query.experiment_id)).order_by(*order)
+        if query.ordinals is not None:
+            sql = sql.where(runs.c.ordinal.in_(query.ordinals))
+        if query.failed is not None:
+            sql = sql.where(runs.c.error.is_not(None) if query.failed else runs.c.error.is_(None))
+        if query.after is not None:
+            sql = sql.where(tuple_(*order) > tuple_(*map(literal, query.after)))
+        sql = sql.offset(query.offset).limit(min(query.limit, PAGE_ROWS))
+        with self.database.reading() as connection:
+            return read_page(connection, sql, RunRow._make, lambda run: len(run.output))
+
+    def evaluations(self, experiment_id: str, ordinals: list[int]) -> list[EvaluationRow]:
+        query = (
+            select(evaluations)
+            .where(_of(evaluations, experiment_id), evaluations.c.ordinal.in_(ordinals))
+            .order_by(*evaluations.primary_key)
+        )
+        with self.database.reading() as connection:
+            return list(map(EvaluationRow._make, connection.execute(query)))
+
+    def metrics(self, experiment_id: str) -> list[MetricOutline]:
+        column = evaluations.c
+        group = (column.name, column.evaluator, column.kind)
+        query = select(
+            *group,
+            func.count(case((column.score.is_not(None) | column.label.is_not(None), 1))),
+            func.sum(column.input_tokens),
+            func.sum(column.output_tokens),
+            case((func.count(column.cost) == func.count(), func.sum(column.cost))),
+        )
+        query = query.where(_of(evaluations, experiment_id)).group_by(*group).order_by(*group)
+        with self.database.reading() as connection:
+            return [
+                MetricOutline(name, evaluator, kind, results, int(inputs), int(outputs), cost)
+                for name, evaluator, kind, results, inputs, outputs, cost in connection.execute(
+                    query
+                )
+            ]
+
+    def run_columns(self, experiment_id: str, start: int, stop: int) -> RunColumns:
+        column = runs.c
+        query = select(
+            column.ordinal,
+            column.repetition,
+            column.error.is_not(None),
+            column.end_time - column.start_time,
+            column.model_calls,
+            column.input_tokens,
+            column.output_tokens,
+            column.cost,
+        )
+        return RunColumns(*self._columns(query, runs, experiment_id, start, stop))
+
+    def score_columns(
+        self, experiment_id: str, name: str, revision: int, start: int, stop: int
+    ) -> ScoreColumns:
+        column = evaluations.c
+        query = select(
+            column.ordinal, column.repetition, column.error.is_not(None), column.score, column.label
+        ).where(column.name == name, column.revision >= revision)
+        return ScoreColumns(*self._columns(query, evaluations, experiment_id, start, stop))
+
+    def put_judgements(self, experiment_id: str, values: dict[str, str]) -> None:
+        with self.database.writing() as connection:
+            upsert(connection, judgements, ((experiment_id, *item) for item in values.items()))
+
+    def judgements(self, experiment_id: str, after: str) -> dict[str, str]:
+        query = select(judgements).where(_of(judgements, experiment_id), judgements.c.key > after)
+        with self.database.reading() as connection:
+            rows = connection.execute(query.order_by(judgements.c.key).limit(PAGE_ROWS))
+            return {row.key: row.value for row in rows}
+
+    def run_of_trace(self, trace_id: str) -> RunRow | None:
+        query = select(runs).where(runs.c.trace_id == trace_id).order_by(runs.c.start_time.desc())
+        with self.database.reading() as connection:
+            row = connection.execute(query.limit(1)).first()
+        return RunRow._make(row) if row else None
+
+    def spans(self, trace_ids: list[str]) -> list[SpanRow]:
+        query = select(spans).where(spans.c.trace_id.in_(trace_ids)).order_by(spans.c.start_time)
+        with self.database.reading() as connection:
+            return list(map(SpanRow._make, connection.execute(query)))
+
+    def _columns(
+        self,
+        query: Select[*tuple[Any, ...]],
+        table: Table,
+        experiment_id: str,
+        start: int,
+        stop: int,
+    ) -> list[list[Any]]:
+        query = query.where(_of(table, experiment_id), table.c.ordinal.between(start, stop - 1))
+        with self.database.reading() as connection:
+            rows = connection.execute(query).all()
+        return list(map(list, zip(*rows, strict=True))) or [[] for _ in query.selected_columns]
+
+
+def _of(table: Table, experiment_id: str) -> Any:
+    return table.c.experiment_id == experiment_id
+
+
+def _beat(connection: Connection, batch: Batch) -> None:
+    values = {"experiment": batch.experiment_id, "time": now(), "owner": batch.token}
+    if not connection.execute(_OWNERS_HEARTBEAT if batch.token else _HEARTBEAT, values).rowcount:
+        raise StoreError(
+            f"The experiment {batch.experiment_id} was deleted, or another process took it over."
+        )
+
+
+def _remove_superseded(connection: Connection, batch: Batch) -> None:
+    for step in {each.step for each in batch.superseded}:
+        superseded = [each for each in batch.superseded if each.step == step]
+        for repetition in {each.repetition for each in superseded}:
+            ordinals = [each.ordinal for each in superseded if each.repetition == repetition]
+            connection.execute(
+                evaluations.delete().where(
+                    _of(evaluations, batch.experiment_id),
+                    evaluations.c.ordinal.in_(ordinals),
+                    evaluations.c.repetition == repetition,
+                    evaluations.c.kind != "HUMAN"
+                    if step == TASK
+                    else evaluations.c.evaluator == step,
+                )
+            )
+        stale = spans.delete().where(spans.c.trace_id.in_([each.trace_id for each in superseded]))
+        connection.execute(stale if step == TASK else stale.where(spans.c.step == step))

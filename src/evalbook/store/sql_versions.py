@@ -1,0 +1,94 @@
+"""Stores a dataset's version as its differences from the one before."""
+
+import bisect
+from array import array
+from collections.abc import Iterator, Sequence
+
+from sqlalchemy import ColumnElement, Connection, and_, or_, select
+
+from evalbook.jsonable import decode, encode
+from evalbook.rows.clock import now
+from evalbook.rows.datasets import ExampleRow, VersionRow
+from evalbook.store import positions
+from evalbook.store.database import upsert
+from evalbook.store.protocol import PAGE_ROWS
+from evalbook.store.spool import Spool
+from evalbook.store.tables import examples, versions
+
+
+def read_versions(
+    connection: Connection, dataset_id: str, version_id: str | None = None
+) -> list[VersionRow]:
+    query = select(versions).where(versions.c.dataset_id == dataset_id)
+    if version_id is not None:
+        query = query.where(versions.c.id == version_id)
+    rows = map(VersionRow._make, connection.execute(query.order_by(versions.c.number.desc())))
+    return [row._replace(split_counts=decode(str(row.split_counts))) for row in rows]
+
+
+def in_version(version: VersionRow) -> ColumnElement[bool]:
+    return and_(
+        examples.c.dataset_id == version.dataset_id,
+        examples.c.first_version <= version.number,
+        or_(examples.c.last_version.is_(None), examples.c.last_version >= version.number),
+    )
+
+
+def add_version(
+    connection: Connection, dataset_id: str, version_id: str, spool: Spool
+) -> VersionRow:
+    earlier = read_versions(connection, dataset_id)
+    version = VersionRow(dataset_id, version_id, len(earlier) + 1, now(), dict(spool.split_counts))
+    upsert(connection, versions, [(*version[:-1], encode(version.split_counts))])
+
+    placed: Iterator[tuple[int, int]]
+    if earlier:
+        old = _old_positions(connection, earlier[0], spool)
+        new = positions.place(old)
+        _retire(connection, earlier[0], old, new)
+        placed = zip(old, new, strict=True)
+    else:
+        placed = ((positions.NEW, positions.GAP * n) for n in range(1, version.size + 1))
+
+    for page in spool.pages():
+        rows = [
+            _stored(version, position, example)
+            for example, (old_position, position) in zip(page, placed, strict=False)
+            if position != old_position
+        ]
+        upsert(connection, examples, rows)
+    return version
+
+
+def _stored(version: VersionRow, position: int, example: ExampleRow) -> tuple[object, ...]:
+    _, id, digest, pairing, splits, updated_at, *values = example
+    outline = position, id, digest, pairing, splits, updated_at or version.created_at
+    return version.dataset_id, version.number, None, *outline, *values
+
+
+def _old_positions(connection: Connection, last: VersionRow, spool: Spool) -> "array[int]":
+    """Where the last version has each of the new examples, unchanged."""
+    found = array("q")
+    query = select(examples.c.digest, examples.c.position).where(in_version(last))
+    for page in spool.pages():
+        rows = connection.execute(query.where(examples.c.id.in_([each.id for each in page])))
+        by_digest = {row.digest: row.position for row in rows}
+        found.extend(by_digest.get(example.digest, positions.NEW) for example in page)
+    return found
+
+
+def _retire(
+    connection: Connection, last: VersionRow, old: Sequence[int], new: Sequence[int]
+) -> None:
+    """End the range of every row of the last version that the new one does not reuse."""
+
+    def reused(position: int) -> bool:
+        index = bisect.bisect_left(new, position)
+        return index < len(new) and new[index] == old[index] == position
+
+    stored = connection.scalars(select(examples.c.position).where(in_version(last)))
+    gone = array("q", (position for position in stored if not reused(position)))
+    retire = examples.update().where(in_version(last)).values(last_version=last.number)
+    for start in range(0, len(gone), PAGE_ROWS):
+        chunk = gone[start : start + PAGE_ROWS].tolist()
+        connection.execute(retire.where(examples.c.position.in_(chunk)))
