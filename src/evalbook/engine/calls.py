@@ -1,0 +1,132 @@
+"""One call of a task or evaluator: its arguments, its span, its timing and its result."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from opentelemetry import context, trace
+
+from evalbook.binding.returns import read_results
+from evalbook.binding.steps import Step
+from evalbook.engine.failures import Failure
+from evalbook.jsonable import Converter, decode, encode
+from evalbook.records import EvaluationResult
+from evalbook.rows.clock import now
+from evalbook.rows.datasets import ExampleRow
+from evalbook.rows.results import SpanRow
+from evalbook.tracing.capture import CallSpan
+
+
+class Subject(NamedTuple):
+    """What one run's calls are about. Values are text, so that each call decodes its own copy."""
+
+    experiment_id: str
+    example: ExampleRow
+    repetition: int
+    trace_id: str
+    root_span_id: str | None
+    output: str = "null"
+    task_spans: tuple[SpanRow, ...] = ()
+
+    def value_of(self, name: str) -> Any:
+        match name:
+            case "input":
+                return decode(self.example.input)
+            case "output" | "experiment_output":
+                return decode(self.output)
+            case "expected" | "reference" | "dataset_output":
+                return decode(self.example.output)
+            case "metadata":
+                return decode(self.example.metadata)
+            case "example":
+                return self.example.to_example()
+            case "dataset_row":
+                return self.example.dataset_row()
+            case "trace":
+                return [span.to_record() for span in self.task_spans]
+        return getattr(self, name)
+
+
+class Attempt(NamedTuple):
+    span_id: str
+    start_time: int
+    end_time: int
+    spans: list[SpanRow]
+    failure: Failure | None
+    output: str = "null"
+    results: list[EvaluationResult] | None = None
+    saw_nonfinite: bool = False
+
+
+class Call:
+    """`start` runs on any thread. If that leaves it `pending`, `finish` runs on the loop."""
+
+    pending: Awaitable[Any] | None = None
+    attempt: Attempt | None = None
+
+    def __init__(
+        self,
+        step: Step,
+        subject: Subject,
+        span_id: str,
+        on_span: Callable[[SpanRow], None] | None = None,
+        value_of: Callable[[str], Any] | None = None,
+    ) -> None:
+        self.step = step
+        self._subject, self._span_id = subject, span_id
+        self._value_of = value_of or subject.value_of
+        self._span = CallSpan(subject.trace_id, span_id, subject.experiment_id, step.key, on_span)
+        self._start_time, self._clock = now(), time.perf_counter_ns()
+
+    def start(self) -> None:
+        self._start_time, self._clock = now(), time.perf_counter_ns()
+        token = context.attach(trace.set_span_in_context(self._span))
+        try:
+            value = self.step.binding.call(self.step.function, self._value_of)
+            if self.step.is_async or inspect.isawaitable(value):
+                self.pending = value
+            else:
+                self._succeed(value)
+        except BaseException as error:  # Even SystemExit is one run's failure.
+            self.fail(Failure.of(error))
+        finally:
+            context.detach(token)
+
+    async def finish(self) -> None:
+        token = context.attach(trace.set_span_in_context(self._span))
+        try:
+            value: Any = self.pending
+            while inspect.isawaitable(value):
+                value = await value
+            self._succeed(value)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            self.fail(Failure.of(error))
+        finally:
+            context.detach(token)
+
+    def fail(self, failure: Failure) -> None:
+        self._end(self._end_time(), failure)
+
+    def _succeed(self, value: object) -> None:
+        end_time = self._end_time()
+        if evaluator := self.step.evaluator:
+            self._end(end_time, None, "null", read_results(value, evaluator.bounds))
+        else:
+            converter = Converter()
+            output = encode(converter.convert(value, "output"))
+            self._end(end_time, None, output, None, converter.saw_nonfinite)
+
+    def _end_time(self) -> int:
+        return self._start_time + (time.perf_counter_ns() - self._clock) // 1000
+
+    def _end(self, end_time: int, *outcome: Any) -> None:
+        if self.attempt is None:  # A call that timed out may still come back.
+            spans = self._span.close(self._subject.root_span_id, self._start_time, end_time)
+            self.attempt = Attempt(self._span_id, self._start_time, end_time, spans, *outcome)

@@ -1,0 +1,192 @@
+"""Carries out a plan: keeps `concurrency` jobs in flight until they run out or a stop comes."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from evalbook.engine.claim import Claim
+from evalbook.engine.gate import Gate
+from evalbook.engine.jobs import Job, job_pages
+from evalbook.engine.options import Log, Options
+from evalbook.engine.place import LocalPlace, Place
+from evalbook.engine.plans import Plan
+from evalbook.engine.recorder import Recorder
+from evalbook.engine.stop import GRACE_SECONDS, Stop
+from evalbook.engine.tally import Tally
+from evalbook.engine.threads import Threads
+from evalbook.engine.totals import compute_totals
+from evalbook.engine.watch import Watch
+from evalbook.engine.worker import Worker
+from evalbook.engine.writer import Writer
+from evalbook.errors import StoreError
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.tracing.providers import connect
+
+
+@dataclass(slots=True)
+class Session:
+    """One call of the engine."""
+
+    plan: Plan
+    options: Options
+    log: Log
+    tally: Tally = field(default_factory=Tally)
+    record: ExperimentRecord | None = None
+    """As the engine left it, also when the call raised."""
+
+
+async def drive(session: Session, stop: Stop, threads: Threads) -> None:
+    """Run the session, with its sync code on `threads`. Raises what stopped it, if anything."""
+    background, claim = Threads(session.options.concurrency), Claim(session.plan)
+    try:
+        await background.run(claim.take)
+        await _Driver(session, stop, threads, background, claim).run()
+    finally:
+        claim.forget()
+        background.close()
+        threads.close()
+
+
+class _Driver:
+    def __init__(
+        self, session: Session, stop: Stop, threads: Threads, background: Threads, claim: Claim
+    ) -> None:
+        plan, options = session.plan, session.options
+        self._session, self._plan, self._stop = session, plan, stop
+        self._background, self._claim = background, claim
+        self._writer = writer = Writer(plan.store, plan.record.id, claim.owner.token, stop)
+        self._watch = Watch(options, session.log, session.tally, stop)
+        self._gate = gate = Gate(options, stop)
+        self._local = LocalPlace(
+            threads,
+            options.timeout,
+            on_span=None
+            if options.use_batch_span_processor
+            else lambda span: writer.put(spans=[span]),
+            may_go_on=lambda: gate.is_open() and not stop.abandoned.done(),
+        )
+        self._slots = asyncio.Semaphore(options.concurrency)
+        self._in_flight: set[asyncio.Task[None]] = set()
+        self._unfinished = 0
+        self._finished = False
+        self._totals = dict(plan.record.totals)
+
+    async def run(self) -> None:
+        stop = self._stop
+        work = asyncio.create_task(self._work())
+        try:
+            await asyncio.wait([work, stop.requested], return_when="FIRST_COMPLETED")
+            if stop.reason == "interrupt" and self._in_flight:
+                self._session.log.warning(
+                    f"Interrupted. Runs in flight get {GRACE_SECONDS} s to finish. "
+                    "Interrupt again to stop at once."
+                )
+            await asyncio.wait([work, stop.abandoned], return_when="FIRST_COMPLETED")
+        finally:
+            for task in (work, *self._in_flight):
+                task.cancel()
+            await self._background.run(self._close)
+        if stop.error:
+            raise stop.error
+
+    async def _work(self) -> None:
+        try:
+            await self._dispatch(self._worker(self._local))
+            await self._summarise()
+        except Exception as error:
+            self._stop.request("error", error)
+            await self._land()
+
+    def _worker(self, place: Place) -> Worker:
+        plan, options = self._plan, self._session.options
+        tracer = connect(options.tracer_provider, set_global=options.set_global_tracer_provider)
+        owners = plan.other_metrics | {name: name for name in plan.record.evaluators}
+        recorder = Recorder(plan, self._writer, self._session.tally, self._stop, tracer, owners)
+        return Worker(
+            plan.task,
+            options,
+            place,
+            self._gate,
+            self._stop,
+            self._watch,
+            recorder,
+            self._background,
+        )
+
+    async def _dispatch(self, worker: Worker) -> None:
+        stop, pages = self._stop, job_pages(self._plan)
+        coming = self._background.run(next, pages, None)
+        try:
+            while page := await coming:
+                coming = self._background.run(next, pages, None)
+                self._session.tally.done += page.idle
+                for job in page.jobs:
+                    await self._slots.acquire()
+                    while self._writer.is_behind() and not stop.reason:
+                        await asyncio.sleep(0.001)
+                    self._unfinished += 1
+                    if stop.reason:
+                        await self._land()
+                        return
+                    # A task for each job gives each run context variables of its own.
+                    task = asyncio.create_task(self._run_job(worker, job))
+                    self._in_flight.add(task)
+                    task.add_done_callback(self._in_flight.discard)
+        finally:
+            coming.cancel()
+        await self._land()
+
+    async def _run_job(self, worker: Worker, job: Job) -> None:
+        try:
+            if await worker.run(job):
+                self._unfinished -= 1
+        except Exception as error:
+            self._stop.request("error", error)
+        finally:
+            self._slots.release()
+
+    async def _land(self) -> None:
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
+
+    async def _summarise(self) -> None:
+        plan, steps = self._plan, self._plan.summary_evaluators
+        self._watch.doubt_budget()
+        if self._unfinished:
+            return
+        if steps:
+            await self._writer.drain()
+            if self._stop.reason in ("interrupt", "error"):
+                return
+            runs = sum(await self._background.run(plan.store.count_runs, plan.record.id))
+            totals = await compute_totals(
+                plan.store, plan.record, runs, steps, self._local, self._watch, self._stop
+            )
+            redone = {step.name for step in steps}
+            kept = {} if self._session.tally.tasks else self._totals
+            self._totals = {
+                name: each for name, each in kept.items() if each.evaluator not in redone
+            }
+            self._totals |= totals
+        self._finished = not steps or self._stop.reason != "interrupt"
+
+    def _close(self) -> None:
+        self._writer.close()
+        session, failure = self._session, self._writer.failure
+        # Totals describe the outputs that they were computed on.
+        stale = session.tally.tasks and not (self._finished and self._plan.summary_evaluators)
+        try:
+            session.record = self._claim.give_up(
+                finished=self._finished and not failure,
+                reason=self._stop.reason,
+                totals={} if stale else self._totals,
+            )
+        except StoreError as error:
+            failure = failure or error
+        if failure:
+            stored = self._writer.stored_runs
+            raise StoreError(
+                f"{failure} The experiment {self._plan.record.id} was stopped. The store had "
+                f"confirmed {stored:,} of the {session.tally.tasks:,} runs made now. If its file "
+                "or server is intact, those and all earlier results are safe, and "
+                "resume_experiment does the rest."
+            ) from failure

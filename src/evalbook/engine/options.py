@@ -1,0 +1,76 @@
+"""The settings of one call of the engine, checked before anything runs."""
+
+import logging
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from evalbook.errors import UsageError
+from evalbook.tracing.prices import Prices
+from evalbook.tracing.providers import check_provider
+
+
+class Log:
+    """The user's logger, which needs only `info`, `error`, and `warning` or `warn`."""
+
+    def __init__(self, logger: Any) -> None:
+        logger = logging.getLogger("evalbook") if logger is None else logger
+        try:
+            self.info, self.error = logger.info, logger.error
+            self.warning = getattr(logger, "warning", None) or logger.warn
+        except AttributeError:
+            raise UsageError("logger needs the methods info, error, and warning or warn.") from None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    concurrency: int = 1
+    timeout: float | None = None
+    retries: int = 0
+    rate_limit: float | None = None
+    max_cost: float | None = None
+    prices: Prices | None = None
+    tracer_provider: Any = None
+    set_global_tracer_provider: bool = True
+    use_batch_span_processor: bool = True
+    executor: Any = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options out of a public function's arguments."""
+        return cls(
+            **{each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
+        )
+
+    def __post_init__(self) -> None:
+        require_count("concurrency", self.concurrency, least=1)
+        require_count("retries", self.retries, least=0)
+        for name in ("timeout", "rate_limit", "max_cost"):
+            value = getattr(self, name)
+            if value is not None and not (_is_amount(value) and value > 0):
+                raise UsageError(f"{name} must be a number above 0, or None, not {value!r}.")
+        if self.prices is not None and not _is_price_list(self.prices):
+            raise UsageError(
+                "prices must be {model: (input, output)}, in dollars for a million tokens, "
+                f"not {self.prices!r}."
+            )
+        check_provider(self.tracer_provider)
+
+
+def require_count(name: str, value: Any, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def _is_amount(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and bool(0 <= value < math.inf)
+
+
+def _is_price_list(prices: object) -> bool:
+    return isinstance(prices, Mapping) and all(
+        isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_amount, pair))
+        for pair in prices.values()
+    )

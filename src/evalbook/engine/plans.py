@@ -1,0 +1,145 @@
+"""What one call of the engine is to do, and the record that it leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from evalbook.binding.fingerprint import changed_parts, fingerprint
+from evalbook.binding.steps import Step
+from evalbook.engine.options import Log
+from evalbook.errors import UsageError
+from evalbook.records import ExperimentStatus
+from evalbook.rows.experiments import Code, EvaluatorRecord, ExperimentRecord
+from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.store.liveness import status_of
+from evalbook.store.protocol import Store
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    store: Store
+    record: ExperimentRecord
+    """With the code of the steps below."""
+    task: Step | None
+    """`None` when only scoring."""
+    evaluators: Sequence[Step]
+    summary_evaluators: Sequence[Step] = ()
+    is_new: bool = False
+    other_metrics: dict[str, str] = field(default_factory=dict)
+    """The evaluator behind each name that is already stored."""
+    order_seed: int | None = None
+    """Run the examples in `jobs.shuffled` order."""
+    is_decided: Callable[[RunRow, list[EvaluationRow]], bool] | None = None
+    """Told of each scored run. `True` stops the experiment."""
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.task, *self.evaluators] if self.task else list(self.evaluators)
+
+
+def code_of(step: Step) -> Code:
+    return Code(step.name, fingerprint(step.function), step.location)
+
+
+def evaluator_record(step: Step, revision: int = 0) -> EvaluatorRecord:
+    assert step.evaluator
+    settings = step.evaluator.kind, step.evaluator.direction, step.evaluator.bounds
+    return EvaluatorRecord(code_of(step), *settings, revision)
+
+
+def plan_resume(
+    store: Store,
+    record: ExperimentRecord,
+    task: Step,
+    evaluators: Sequence[Step],
+    allow_changed: bool,
+    log: Log,
+) -> Plan:
+    """Run what is missing or failed, and score what is unscored."""
+    _require_idle(record)
+    task_code = code_of(task)
+    changes = _changes(task, record.task, task_code)
+    records = dict(record.evaluators)
+    for step in evaluators:
+        old, new = records.get(step.name), evaluator_record(step)
+        if old:
+            edits = _changes(step, old.code, new.code)
+            changes += edits
+            new = replace(new, revision=old.revision + bool(edits))
+            new = replace(new, code=new.code if edits else _relocated(old.code, step))
+        records[step.name] = new
+    if changes and not allow_changed:
+        raise UsageError(
+            f"The code has changed since {record.name!r} ran: {'; '.join(changes)}. Resuming "
+            "would mix two systems in one result. Run a new experiment, or pass "
+            "allow_changed=True (--allow-changed on the command line)."
+        )
+    if changes:
+        log.warning(f"Resuming with changed code: {'; '.join(changes)}.")
+    if left_out := records.keys() - {step.name for step in evaluators}:
+        log.warning(
+            f"Runs made now will lack {', '.join(map(repr, sorted(left_out)))}. "
+            "To score them, resume with the experiment's evaluators."
+        )
+    task_code = task_code if changes else _relocated(record.task, task)
+    return _continuation(
+        store, replace(record, task=task_code, evaluators=records), task, evaluators
+    )
+
+
+def plan_scoring(
+    store: Store, record: ExperimentRecord, evaluators: Sequence[Step], log: Log
+) -> Plan:
+    """Score every stored output afresh, or finish a scoring that was cut short."""
+    _require_idle(record)
+    records = dict(record.evaluators)
+    for step in evaluators:
+        old, new = records.get(step.name), evaluator_record(step)
+        afresh = old is not None and (old.finished or bool(_changes(step, old.code, new.code)))
+        if afresh:
+            log.warning(f"The new scores of {step.name!r} replace its earlier ones.")
+        records[step.name] = replace(new, revision=(old.revision if old else 0) + afresh)
+    return _continuation(store, replace(record, evaluators=records), None, evaluators)
+
+
+def _continuation(
+    store: Store, record: ExperimentRecord, task: Step | None, evaluators: Sequence[Step]
+) -> Plan:
+    stored = store.metrics(record.id)
+    kinds = {step.name: record.evaluators[step.name].kind for step in evaluators}
+    for metric in stored:
+        if metric.name not in kinds:
+            continue
+        if metric.evaluator != metric.name or metric.kind == "HUMAN" != kinds[metric.name]:
+            holder = "people's labels" if metric.kind == "HUMAN" else repr(metric.evaluator)
+            raise UsageError(
+                f"In this experiment, the name {metric.name!r} belongs to {holder}. "
+                "Give the evaluator another name."
+            )
+    names = {metric.name: metric.evaluator for metric in stored}
+    return Plan(store=store, record=record, task=task, evaluators=evaluators, other_metrics=names)
+
+
+def _require_idle(record: ExperimentRecord) -> None:
+    if status_of(record) == ExperimentStatus.RUNNING:
+        raise already_running(record)
+
+
+def already_running(record: ExperimentRecord) -> UsageError:
+    where = f" in process {record.owner.pid}" if record.owner else ""
+    return UsageError(
+        f"The experiment {record.name!r} ({record.id}) is already running{where}. "
+        "Wait for it to end, or stop it first."
+    )
+
+
+def _changes(step: Step, old: Code, new: Code) -> list[str]:
+    """Such as `the constant PROMPT in the task 'answer'`."""
+    return [
+        f"the {step.title}" if label == "function" else f"the {label} in the {step.title}"
+        for label in changed_parts(old.fingerprint, new.fingerprint)
+    ]
+
+
+def _relocated(code: Code, step: Step) -> Code:
+    """Keeps the stored fingerprint, from which counters have already been dropped."""
+    return replace(code, location=step.location or code.location)

@@ -1,0 +1,186 @@
+"""Turns one run's attempts into rows for the writer, and into spans for the user's provider."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opentelemetry.trace import Tracer
+
+from evalbook.binding.steps import Step
+from evalbook.engine.calls import Attempt, Subject
+from evalbook.engine.failures import Failure
+from evalbook.engine.jobs import Job
+from evalbook.engine.plans import Plan
+from evalbook.engine.stop import Stop
+from evalbook.engine.tally import Tally
+from evalbook.engine.writer import Writer
+from evalbook.jsonable import encode
+from evalbook.records import EvaluationResult
+from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow, Spending, Superseded
+from evalbook.tracing import built
+from evalbook.tracing.ids import new_span_id, new_trace_id
+from evalbook.tracing.mirror import Mirror
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    """What the runs of one experiment share."""
+
+    plan: Plan
+    writer: Writer
+    tally: Tally
+    stop: Stop
+    tracer: Tracer | None
+    metric_owners: dict[str, str]
+    """The evaluator that each metric's name belongs to."""
+
+
+class RunRecorder:
+    def __init__(self, shared: Recorder, job: Job) -> None:
+        self._shared, self.job = shared, job
+        self._record = shared.plan.record
+        self.row = job.stored if job.stored and job.stored.error is None else None
+        self._subject: Subject | None = None
+        self._mirror: Mirror | None = None
+        self._task_spans = job.task_spans
+        self._set_aside: list[SpanRow] = []
+        self._ended: list[SpanRow] = []
+        self._evaluations: list[EvaluationRow] = []
+
+    def begin(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Subject, str]:
+        """The arguments of `Place.perform` for the next of these steps."""
+        subject = self._subject = self._subject or self._new_subject()
+        if self._mirror is None:
+            return steps, subject, new_span_id()
+        # An SDK span is timed from its creation, so it is opened for one call at a time.
+        role = "Task" if steps[0].key == TASK else "Evaluation"
+        return steps[:1], subject, self._mirror.start(f"{role}: {steps[0].name}")
+
+    def set_aside(self, step: Step, attempt: Attempt) -> None:
+        """Keep a failed attempt that was retried, as spans only."""
+        self._set_aside += built.overlaid([self._call_span(step, attempt)], attempt.spans)
+        self._reflect(step, attempt)
+
+    def keep(self, step: Step, attempt: Attempt, spending: Spending) -> Attempt:
+        """Store a step's last attempt. Returns it as stored."""
+        job, writer = self.job, self._shared.writer
+        spans, self._set_aside = self._set_aside + attempt.spans, []
+        superseded = None
+        if job.stored and (step.key == TASK or step.key in job.scored_by):
+            superseded = Superseded(job.ordinal, job.repetition, job.stored.trace_id, step.key)
+        if step.key == TASK:
+            self.row, self._task_spans = self._run_row(attempt, spending), spans
+            writer.put(self.row, (), spans, superseded)
+            self._subject = None
+        else:
+            attempt = self._with_free_names(step, attempt)
+            rows = self._evaluation_rows(step, attempt, spending)
+            writer.put(None, rows, spans, superseded)
+            self._evaluations += rows
+        if self._mirror:
+            self._reflect(step, attempt)
+        return attempt
+
+    def close(self) -> None:
+        shared, run = self._shared, self.row
+        assert run
+        for row in self._evaluations:
+            if row.score is not None:
+                shared.tally.add_score(row.name, row.score)
+        if self._mirror and run is not self.job.stored:
+            self._mirror.end(built.run_span(self._record, self.job.example, run, self._ended))
+        if shared.plan.is_decided and shared.plan.is_decided(run, self._evaluations):
+            shared.stop.request("verdict")
+
+    def _new_subject(self) -> Subject:
+        job, run, tracer = self.job, self.row, self._shared.tracer
+        if tracer and not self._mirror and (run is None or run.root_span_id):
+            self._mirror = Mirror(tracer, run)
+        about = self._record.id, job.example, job.repetition
+        if run:
+            return Subject(*about, run.trace_id, run.root_span_id, run.output, self._trace(run))
+        if self._mirror:
+            return Subject(*about, self._mirror.trace_id, self._mirror.root_span_id)
+        return Subject(*about, new_trace_id(), new_span_id())
+
+    def _trace(self, run: RunRow) -> tuple[SpanRow, ...]:
+        for step in self.job.evaluators:
+            if step.binding.asks_for("trace"):
+                task = [built.task_span(self._record, self.job.example, run)] if run.span_id else []
+                return tuple(built.in_tree_order(built.overlaid(task, self._task_spans)))
+        return ()
+
+    def _run_row(self, attempt: Attempt, spending: Spending) -> RunRow:
+        job, subject, failure = self.job, self._subject, attempt.failure
+        ids = subject or self.row
+        assert ids
+        return RunRow(
+            self._record.id,
+            job.ordinal,
+            job.repetition,
+            job.example.id,
+            ids.trace_id,
+            attempt.start_time,
+            attempt.end_time,
+            *spending,
+            ids.root_span_id,
+            attempt.span_id,
+            str(failure) if failure else None,
+            failure.traceback if failure else None,
+            attempt.output,
+        )
+
+    def _evaluation_rows(
+        self, step: Step, attempt: Attempt, spending: Spending
+    ) -> list[EvaluationRow]:
+        evaluator, failure = self._record.evaluators[step.name], attempt.failure
+        rows = []
+        for result in attempt.results or [EvaluationResult()]:
+            rows.append(
+                EvaluationRow(
+                    self._record.id,
+                    self.job.ordinal,
+                    self.job.repetition,
+                    result.name or step.name,
+                    step.name,
+                    evaluator.revision,
+                    evaluator.kind,
+                    result.score,
+                    result.label,
+                    attempt.start_time,
+                    attempt.end_time,
+                    *spending,
+                    attempt.span_id,
+                    None,
+                    str(failure) if failure else None,
+                    result.explanation,
+                    encode(result.metadata) if result.metadata else None,
+                    failure.traceback if failure else None,
+                )
+            )
+            spending = _NOTHING  # One call is counted once, on its first result.
+        return rows
+
+    def _with_free_names(self, step: Step, attempt: Attempt) -> Attempt:
+        """Fail an attempt that names a result as another evaluator's, which it would overwrite."""
+        owners = self._shared.metric_owners
+        for result in attempt.results or ():
+            if result.name and (owner := owners.setdefault(result.name, step.name)) != step.name:
+                message = f"The name {result.name!r} belongs to {owner!r}. Name the result apart."
+                return attempt._replace(results=None, failure=Failure("DataError", message))
+        return attempt
+
+    def _call_span(self, step: Step, attempt: Attempt) -> SpanRow:
+        if step.key == TASK:
+            return built.task_span(self._record, self.job.example, self._run_row(attempt, _NOTHING))
+        assert self.row
+        rows = self._evaluation_rows(step, attempt, _NOTHING)
+        return built.evaluation_span(self.job.example, self.row, rows)
+
+    def _reflect(self, step: Step, attempt: Attempt) -> None:
+        if self._mirror:
+            own = [span for span in attempt.spans[-1:] if span.span_id == attempt.span_id]
+            self._ended += built.overlaid([self._call_span(step, attempt)], own)
+            self._mirror.end(self._ended[-1])
+
+
+_NOTHING = Spending()

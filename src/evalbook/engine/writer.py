@@ -1,0 +1,119 @@
+"""Commits results in groups, from a thread of its own."""
+
+import asyncio
+import functools
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from evalbook.engine.stop import Stop
+from evalbook.rows.results import Batch, EvaluationRow, RunRow, SpanRow, Superseded
+from evalbook.store.liveness import HEARTBEAT_SECONDS
+from evalbook.store.protocol import Store
+
+_GATHER_SECONDS = 0.015
+_LATE_SECONDS = 0.025
+# Past any of these, no task starts until the store has caught up.
+_MAX_WAITING_ROWS = 5000
+_MAX_WAITING_CHARACTERS = 4_000_000
+_MAX_WAITING_SECONDS = 1.0
+
+
+class Writer:
+    def __init__(self, store: Store, experiment_id: str, token: str, stop: Stop) -> None:
+        self._store, self._stop = store, stop
+        self._new_batch = functools.partial(Batch, experiment_id, token)
+        self._batch = self._new_batch()
+        self._rows = self._characters = 0
+        # When the oldest result arrived: in the batch that gathers, and in the one being written.
+        self._gathering_since: float | None = None
+        self._writing_since: float | None = None
+        self._lock = threading.Lock()
+        self._wake, self._closing = threading.Event(), threading.Event()
+        self.stored_runs = 0
+        self.failure: Exception | None = None
+        self._thread = threading.Thread(target=self._serve, name="evalbook-writer", daemon=True)
+        self._thread.start()
+
+    def put(
+        self,
+        run: RunRow | None = None,
+        evaluations: Sequence[EvaluationRow] = (),
+        spans: Sequence[SpanRow] = (),
+        superseded: Superseded | None = None,
+    ) -> None:
+        """Queue rows for one transaction. Never blocks, and is safe from any thread."""
+        with self._lock:
+            batch = self._batch
+            if run:
+                batch.runs.append(run)
+                self._characters += len(run.output)
+            if spans:
+                batch.spans += spans
+                self._characters += sum(len(span.attributes) for span in spans)
+            if superseded:
+                batch.superseded.append(superseded)
+            batch.evaluations += evaluations
+            self._rows += 1 + len(spans)
+            if self._gathering_since is None:
+                self._gathering_since = time.monotonic()
+                self._wake.set()
+
+    def is_behind(self) -> bool:
+        """Whether the next task should wait.
+
+        A commit that is merely late gets a short head start: busy tasks starve this thread of
+        the GIL. A store that is slow by nature holds tasks up only at the limits.
+        """
+        since = self._writing_since or self._gathering_since
+        if since is None or self.failure:
+            return False
+        age = time.monotonic() - since
+        return (
+            _LATE_SECONDS < age < 3 * _LATE_SECONDS
+            or age > _MAX_WAITING_SECONDS
+            or self._rows > _MAX_WAITING_ROWS
+            or self._characters > _MAX_WAITING_CHARACTERS
+        )
+
+    async def drain(self) -> None:
+        while (self._gathering_since or self._writing_since) and not self.failure:
+            await asyncio.sleep(0.001)
+
+    def close(self) -> None:
+        """Store what is left. Blocks."""
+        self._closing.set()
+        self._wake.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._wake.wait(HEARTBEAT_SECONDS)  # An empty batch is a heartbeat.
+                if since := self._gathering_since:
+                    self._closing.wait(since + _GATHER_SECONDS - time.monotonic())
+                self._wake.clear()
+                last = self._closing.is_set()
+                self._commit(even_if_empty=not last)
+                if last:
+                    return
+        except Exception as error:
+            self.failure = error
+            self._stop.request("error")
+
+    def _commit(self, *, even_if_empty: bool) -> None:
+        with self._lock:
+            batch, self._batch = self._batch, self._new_batch()
+            self._writing_since = self._gathering_since
+            self._gathering_since = None
+            self._rows = self._characters = 0
+        if self._writing_since or even_if_empty:
+            batch.spans = _latest(batch.spans)
+            self._store.write(batch)
+            self.stored_runs += len(batch.runs)
+        self._writing_since = None
+
+
+def _latest(spans: Iterable[SpanRow]) -> list[SpanRow]:
+    """A span that was stored live comes again with its call's result."""
+    return list({(span.trace_id, span.span_id): span for span in spans}.values())
