@@ -1,0 +1,5 @@
+"""`python -m evalbook`."""
+
+from evalbook.cli import main
+
+main(prog_name="evalbook")

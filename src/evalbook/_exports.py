@@ -1,0 +1,72 @@
+"""Every public name. What is added here must be kept for good."""
+
+from evalbook.analysis.summary import Metric
+from evalbook.api.client import Client
+from evalbook.api.dataset import Dataset
+from evalbook.api.datasets import create_dataset, delete_dataset, get_dataset, list_datasets
+from evalbook.api.experiment import Experiment
+from evalbook.api.experiments import (
+    delete_experiment,
+    get_experiment,
+    get_experiment_info,
+    get_experiment_runs,
+    list_experiments,
+)
+from evalbook.api.running import (
+    async_evaluate_experiment,
+    async_resume_experiment,
+    async_run_experiment,
+    evaluate_experiment,
+    resume_experiment,
+    run_experiment,
+)
+from evalbook.api.summary import Summary
+from evalbook.api.traces import get_trace
+from evalbook.binding.evaluator import as_evaluator
+from evalbook.errors import DataError, EvalbookError, NotFoundError, StoreError, UsageError
+from evalbook.records import (
+    EvaluationResult,
+    EvaluationRun,
+    Example,
+    ExperimentInfo,
+    Run,
+    Span,
+    Usage,
+)
+
+__all__ = [
+    "Client",
+    "DataError",
+    "Dataset",
+    "EvalbookError",
+    "EvaluationResult",
+    "EvaluationRun",
+    "Example",
+    "Experiment",
+    "ExperimentInfo",
+    "Metric",
+    "NotFoundError",
+    "Run",
+    "Span",
+    "StoreError",
+    "Summary",
+    "Usage",
+    "UsageError",
+    "as_evaluator",
+    "async_evaluate_experiment",
+    "async_resume_experiment",
+    "async_run_experiment",
+    "create_dataset",
+    "delete_dataset",
+    "delete_experiment",
+    "evaluate_experiment",
+    "get_dataset",
+    "get_experiment",
+    "get_experiment_info",
+    "get_experiment_runs",
+    "get_trace",
+    "list_datasets",
+    "list_experiments",
+    "resume_experiment",
+    "run_experiment",
+]

@@ -1,0 +1,70 @@
+"""Where results live."""
+
+import os
+import weakref
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+from evalbook.store.locations import open_store, resolve, scratch_store
+from evalbook.store.protocol import Store
+
+Holder = TypeVar("Holder")
+
+
+class Client:
+    """A store's location, with its connections.
+
+    The default is `$EVALBOOK_URL`, else `.evalbook/evalbook.db` in this folder or one above.
+
+    >>> list_datasets(client=Client("results.db"))
+    []
+    """
+
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        self._location = resolve(location)
+        self._store = open_store(self._location)
+
+    def __repr__(self) -> str:
+        return f"Client({self._location!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._location,)
+
+
+class ScratchClient(Client):
+    """Holds the results of a run that is not recorded, for as long as they are referred to."""
+
+    alive: ClassVar[weakref.WeakSet["ScratchClient"]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self._location = "(not recorded)"
+        self._store = scratch_store()
+        self.alive.add(self)
+
+    def __deepcopy__(self, memo: object) -> "ScratchClient":
+        return self
+
+
+ClientLike: TypeAlias = Client | str | os.PathLike[str] | None
+
+
+def client_for(client: ClientLike, holder: object = None) -> Client:
+    """The client that was given, else the one that `holder` came from, else the default."""
+    remembered = getattr(holder, "_client", None)
+    if isinstance(remembered, ScratchClient) or (client is None and isinstance(remembered, Client)):
+        return remembered
+    return client if isinstance(client, Client) else Client(client)
+
+
+def store_of(client: Client) -> Store:
+    return client._store
+
+
+def location_of(client: Client) -> str:
+    """Fit to be shown."""
+    return client._location
+
+
+def remembering(client: Client, record: Holder) -> Holder:
+    """Let a frozen record stand for its stored self in later calls."""
+    object.__setattr__(record, "_client", client)
+    return record

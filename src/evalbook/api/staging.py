@@ -1,0 +1,93 @@
+"""Puts the examples that an experiment is to run on into the store that will hold its results."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, store_of
+from evalbook.api.dataset import Dataset, selection_of
+from evalbook.api.datasets import get_dataset, import_source
+from evalbook.errors import UsageError, suggest
+from evalbook.rows.datasets import Selection
+from evalbook.sources.files import SUFFIXES
+from evalbook.sources.options import SourceOptions
+from evalbook.store.copying import copy_version
+from evalbook.store.paging import by_position
+from evalbook.store.protocol import VersionDraft
+
+_REFERENCE_KEYS = ("dataset_id", "dataset_name", "version_id", "splits")
+
+
+class Staged(NamedTuple):
+    client: Client
+    selection: Selection
+    example_count: int
+    full_count: int
+    """Before a dry run's cut."""
+
+
+def stage(given: Any, client: ClientLike, *, record: bool, limit: int | None) -> Staged:
+    """Without `record`, the results go to a scratch store and no other is written."""
+    home = client_for(client, given)
+    target = home if record else ScratchClient()
+    dataset = _stored_dataset(given, home) or _import(given, target)
+    if not len(dataset):
+        raise UsageError(f"No examples of {dataset.name!r} are selected, so nothing would run.")
+    count, selection = min(len(dataset), limit or len(dataset)), selection_of(dataset)
+    source, store = store_of(client_for(None, dataset)), store_of(target)
+    if source is store:
+        if count < len(dataset):
+            first = itertools.islice(by_position(source.outlines, selection), count)
+            selection = replace(selection, ids=[outline.id for outline in first])
+    elif record:
+        selection = copy_version(source, store, selection)
+    else:
+        # A part keeps the version's id only if it is whole, so that no copy can pass for it.
+        whole = count == len(dataset) and selection == Selection(dataset.id, dataset.version_id)
+        draft = VersionDraft(
+            dataset.name, None, True, dataset.id, dataset.version_id if whole else None
+        )
+        examples = itertools.islice(by_position(source.examples, selection), count)
+        selection = Selection(dataset.id, store.put_version(draft, examples).id)
+    return Staged(target, selection, count, len(dataset))
+
+
+def _stored_dataset(given: Any, client: Client) -> Dataset | None:
+    if isinstance(given, Dataset):
+        return given
+    if isinstance(given, Mapping):
+        for key in given:
+            if key not in _REFERENCE_KEYS:
+                raise UsageError(
+                    f"A dict names a stored dataset, and {key!r} is not one of its keys. "
+                    f"{suggest(str(key), _REFERENCE_KEYS)} For examples, pass a list of dicts."
+                )
+        reference = given.get("dataset_id") or given.get("dataset_name")
+        if not reference:
+            raise UsageError("The dict needs a dataset_id or a dataset_name.")
+        version, splits = given.get("version_id"), given.get("splits")
+        return get_dataset(reference, version=version, splits=splits, client=client)
+    if isinstance(given, str) and not _names_file(given, client):
+        return get_dataset(given, client=client)
+    return None
+
+
+def _names_file(text: str, client: Client) -> bool:
+    has_suffix = text.lower().endswith(SUFFIXES)
+    return has_suffix and (Path(text).is_file() or not store_of(client).datasets(text))
+
+
+def _import(source: Any, client: Client) -> Dataset:
+    draft = VersionDraft(None)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        draft = VersionDraft(path.stem, f"Read from {path.name}")
+        # A dataset of that name that was made on purpose keeps its current version and its roles.
+        if any(
+            row.description != draft.description for row in store_of(client).datasets(path.stem)
+        ):
+            draft = VersionDraft(path.stem, make_current=False)
+    return import_source(client, draft, source, SourceOptions())

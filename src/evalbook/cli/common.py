@@ -1,0 +1,57 @@
+"""The options and the ways of printing that commands share."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+from rich.console import RenderableType
+
+from evalbook.jsonable import to_json
+from evalbook.report.terminal import console
+from evalbook.report.words import printable
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+client_option = click.option(
+    "--client",
+    metavar="LOCATION",
+    help="The store. [default: $EVALBOOK_URL, else .evalbook/evalbook.db]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator, shown in this order."""
+
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def show(*parts: RenderableType) -> None:
+    for part in parts:
+        console().print(part)
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(to_json(value, "result"), indent=2))
+
+
+def say(message: str) -> None:
+    click.echo(printable(message), err=True)
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Go on only with consent. With nobody to ask, that takes --yes."""
+    try:
+        if yes or click.confirm(printable(question), err=True):
+            return
+    except click.Abort:
+        raise click.UsageError("Nothing was deleted. Answer the question, or pass --yes.") from None
+    say("Nothing was deleted.")
+    raise click.exceptions.Exit(1)

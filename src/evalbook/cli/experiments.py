@@ -1,0 +1,117 @@
+"""`evalbook experiments`."""
+
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from evalbook.api.experiments import (
+    delete_experiment,
+    get_experiment,
+    get_experiment_runs,
+    list_experiments,
+)
+from evalbook.api.summary import Summary
+from evalbook.cli.common import (
+    client_option,
+    confirm,
+    json_option,
+    say,
+    show,
+    show_json,
+    yes_option,
+)
+from evalbook.records import ExperimentInfo, Run
+from evalbook.report import words
+from evalbook.report.summary import show_summary
+from evalbook.report.terminal import table, text
+
+
+def experiment_json(experiment: ExperimentInfo, summary: Summary | None = None) -> dict[str, Any]:
+    described = {field.name: getattr(experiment, field.name) for field in fields(ExperimentInfo)}
+    return described if summary is None else described | {"summary": summary}
+
+
+@click.group()
+def experiments() -> None:
+    """Read and manage experiments. One is named by its id, its name or a .db file."""
+
+
+@experiments.command("list")
+@click.option("--dataset", help="Only those of this dataset.")
+@client_option
+@json_option
+def list_(dataset: str | None, client: str | None, as_json: bool) -> None:
+    """List experiments, newest first."""
+    found = list_experiments(dataset, client=client)
+    if as_json:
+        show_json([experiment_json(each) for each in found])
+    elif not found:
+        say("There are no experiments yet. Try `evalbook demo` or `evalbook run`.")
+    else:
+        rows = (
+            (each.id, each.name, each.status, f"{len(each.runs):,}", f"{each.created_at:%F %R}")
+            for each in found
+        )
+        show(table(("id", "name", "status", ">runs", "created (UTC)"), rows))
+
+
+@experiments.command("show")
+@click.argument("experiment")
+@click.option("--limit", default=5, show_default=True, help="How many runs to show.")
+@click.option("--offset", default=0, help="How many runs to pass over.")
+@click.option("--status", type=click.Choice(["COMPLETED", "FAILED"], case_sensitive=False))
+@client_option
+@json_option
+def show_(experiment: str, client: str | None, as_json: bool, **which: Any) -> None:
+    """Show an experiment's summary and its first runs."""
+    found = get_experiment(experiment, client=client)
+    summary, runs = found.summary(), get_experiment_runs(found, **which)
+    if as_json:
+        show_json(experiment_json(found, summary) | {"runs": runs})
+        return
+    show(show_summary(summary), text(_origin(found), "dim"))
+    if runs:
+        show("", table(("run", "output or error", "scores"), map(_run_row, runs)))
+
+
+@experiments.command()
+@click.argument("experiment")
+@click.argument("file", type=click.Path(dir_okay=False))
+@client_option
+def export(experiment: str, file: str, client: str | None) -> None:
+    """Write an experiment to a file."""
+    get_experiment(experiment, client=client).export(file)
+    say(f"Wrote {file}.")
+
+
+@experiments.command()
+@click.argument("experiment")
+@yes_option
+@client_option
+def delete(experiment: str, yes: bool, client: str | None) -> None:
+    """Delete an experiment with its runs, scores and traces."""
+    found = get_experiment(experiment, client=client)
+    what = f"{found.name!r} ({found.id}) with its {words.count(len(found.runs), 'run')}"
+    confirm(f"Delete {what}?", yes=yes)
+    delete_experiment(found)
+    say(f"Deleted {what}.")
+
+
+def _origin(experiment: ExperimentInfo) -> str:
+    facts = [f"id {experiment.id}", f"dataset version {experiment.dataset_version_id}"]
+    if (git := experiment.git) and git.commit:
+        facts.append(f"commit {git.commit[:10]}{' with changes' if git.dirty else ''}")
+    if experiment.metadata:
+        facts.append(words.brief(experiment.metadata, 200))
+    return "\n".join(filter(None, [", ".join(facts), experiment.description]))
+
+
+def _run_row(run: Run) -> tuple[object, ...]:
+    scores = []
+    for name, evaluation in run.evaluations.items():
+        result = evaluation.result
+        shown = "error" if result is None else result.label or words.number(result.score)
+        scores.append(f"{name} {words.brief(shown, 20)}")
+    outcome = text(words.brief(run.error), "red") if run.error else words.brief(run.output)
+    return run.id, outcome, ", ".join(scores)

@@ -1,0 +1,156 @@
+"""`evalbook run`, `resume` and `evaluate`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from evalbook.api.experiments import find_experiment
+from evalbook.api.launch import Launch, carry_out, closing
+from evalbook.api.running import prepare_resume, prepare_run, prepare_scoring
+from evalbook.cli.common import client_option, json_option, options, show, show_json
+from evalbook.cli.experiments import experiment_json
+from evalbook.cli.loading import load, load_evaluators
+from evalbook.errors import UsageError
+
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+
+
+_evaluator_option = click.option(
+    "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
+)
+_engine_options = options(
+    click.option(
+        "--summary-evaluator",
+        "summary_evaluators",
+        multiple=True,
+        metavar="FILE.py:NAME",
+        help="Called once, on all outputs. May repeat.",
+    ),
+    click.option("--concurrency", default=1, show_default=True, help="Runs in flight."),
+    click.option("--timeout", type=float, help="Seconds for each call."),
+    click.option("--retries", default=0, help="Further attempts after a failure."),
+    click.option("--rate-limit", type=float, help="Task starts per second."),
+    click.option("--max-cost", type=float, help="US dollars, for tasks and judges together."),
+    click.option(
+        "--prices",
+        metavar="JSON",
+        callback=_json_object,
+        help='Dollars for a million tokens: {"MODEL": [INPUT, OUTPUT]}.',
+    ),
+    click.option(
+        "--executor", metavar="WHERE", help='"processes", or a Dask scheduler\'s address.'
+    ),
+    click.option(
+        "--set-global-tracer-provider/--no-set-global-tracer-provider",
+        default=True,
+        help="Install a tracer provider if there is none.",
+    ),
+    click.option(
+        "--use-batch-span-processor/--no-use-batch-span-processor",
+        default=True,
+        help="Store spans with their run, or each as it ends.",
+    ),
+    click.option("--progress/--no-progress", default=None, help="Show a progress bar."),
+    client_option,
+    json_option,
+)
+
+
+@click.command()
+@click.argument("task", metavar="FILE.py:TASK")
+@click.option("--dataset", required=True, metavar="NAME_OR_FILE", help="What to run on.")
+@click.option("--version", help="A version of the stored dataset. [default: the current one]")
+@click.option("--split", "splits", multiple=True, help="Only this split. May repeat.")
+@_evaluator_option
+@click.option("--name", "--experiment-name", "experiment_name", help="[default: the task's name]")
+@click.option("--description", "--experiment-description", "experiment_description")
+@click.option(
+    "--metadata",
+    "--experiment-metadata",
+    "experiment_metadata",
+    metavar="JSON",
+    callback=_json_object,
+)
+@click.option("--repetitions", default=1, show_default=True, help="Runs for each example.")
+@click.option(
+    "--dry-run",
+    type=int,
+    is_flag=False,
+    flag_value=1,
+    default=None,
+    metavar="[N]",
+    help="Try the first example, or the first N, and store nothing.",
+)
+@click.option("--record/--no-record", default=True, help="Store the results.")
+@_engine_options
+def run(
+    task: str, dataset: str, version: str | None, splits: tuple[str, ...], **arguments: Any
+) -> None:
+    """Run a task on every example of a dataset, and score its outputs."""
+    part = {"dataset_name": dataset, "version_id": version, "splits": splits or None}
+    if arguments["dry_run"] is None:
+        del arguments["dry_run"]
+    _launch(prepare_run, part if version or splits else dataset, task, arguments)
+
+
+@click.command()
+@click.argument("experiment")
+@click.option("--task", metavar="FILE.py:TASK", help="[default: the one that `run` was given]")
+@_evaluator_option
+@click.option("--allow-changed", is_flag=True, help="Go on although the code has changed.")
+@_engine_options
+def resume(experiment: str, task: str | None, **arguments: Any) -> None:
+    """Run what is missing or failed, and score what is unscored."""
+    arguments["client"], record = find_experiment(experiment, arguments["client"])
+    task = task or record.task.location
+    if task is None:
+        raise UsageError(
+            f"{record.name!r} was started from Python, so its code is not known by path. Pass "
+            "--task FILE.py:TASK and -e FILE.py:EVALUATOR, or call evalbook.resume_experiment."
+        )
+    recorded = [each.code.location for each in record.evaluators.values() if each.code.location]
+    arguments["evaluators"] = arguments["evaluators"] or recorded
+    _launch(prepare_resume, record.id, task, arguments)
+
+
+@click.command()
+@click.argument("experiment")
+@_evaluator_option
+@_engine_options
+def evaluate(experiment: str, **arguments: Any) -> None:
+    """Score an experiment's stored outputs, without calling its task."""
+    _launch(prepare_scoring, experiment, None, arguments)
+
+
+def _launch(
+    prepare: Callable[..., Launch], subject: Any, task: str | None, arguments: dict[str, Any]
+) -> None:
+    as_json = arguments.pop("as_json")
+    with contextlib.redirect_stdout(sys.stderr):  # A task's prints would spoil the result.
+        if task:
+            arguments["task"] = load(task)
+        for key in ("evaluators", "summary_evaluators"):
+            arguments[key] = load_evaluators(arguments[key])
+        launch = prepare(subject, **arguments)
+        try:
+            experiment = carry_out(launch)
+        except SystemExit:  # SIGTERM, which this command reports as any other interruption.
+            raise KeyboardInterrupt from None
+
+    summary = experiment.summary()
+    if as_json:
+        show_json(experiment_json(experiment, summary))
+    else:
+        show(*closing(launch, summary))
+    errored = any(metric.errored for metric in summary.metrics.values())
+    if summary.failed or errored or summary.total_errors or summary.status != "COMPLETED":
+        raise click.exceptions.Exit(1)

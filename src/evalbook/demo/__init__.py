@@ -1,0 +1,1 @@
+"""Two rule-based systems that route support messages, and the examples to try them on."""

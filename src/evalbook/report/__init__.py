@@ -1,0 +1,1 @@
+"""Shows results: in a terminal, in a notebook and in files."""

@@ -1,0 +1,116 @@
+"""A live progress bar, in a terminal or a notebook."""
+
+import contextvars
+import html
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from evalbook.engine.tally import Tally
+from evalbook.report import words
+from evalbook.report.terminal import console, in_notebook, text
+
+_REFRESH_SECONDS = 0.2
+
+
+class Progress(NamedTuple):
+    title: str
+    done: int
+    total: int | None
+    details: str
+
+
+def person_is_watching() -> bool:
+    return in_notebook() or sys.stderr.isatty()
+
+
+def experiment_progress(name: str, total: int, tally: Tally) -> Callable[[], Progress]:
+    started = time.monotonic()
+
+    def read() -> Progress:
+        details = [words.duration(max(1, time.monotonic() - started))]
+        details += (
+            f"{words.brief(metric, 20)} {words.number(score / count)} (n={count:,})"
+            for metric, (score, count) in list(tally.scores.items())
+        )
+        details += [f"{tally.failed:,} failed"] * bool(tally.failed)
+        details += [words.count(tally.errored, "evaluator error")] * bool(tally.errored)
+        for role, spent in (
+            ("tasks", tally.task_spending),
+            ("evaluators", tally.evaluator_spending),
+        ):
+            if spent.model_calls:
+                tokens = words.count(spent.input_tokens + spent.output_tokens, "token")
+                details.append(f"{role} {tokens}, {words.dollars(spent.cost)}")
+        return Progress(words.brief(name, 30), tally.done, total, " · ".join(details))
+
+    return read
+
+
+@contextmanager
+def progress_bar(read: Callable[[], Progress]) -> Iterator[None]:
+    """Show what `read` returns, until the block ends. It is polled, so the work pays nothing."""
+    with (_in_notebook if in_notebook() else _in_terminal)(read):
+        yield
+
+
+def _fraction(progress: Progress) -> str:
+    return f"{progress.done:,}" + (f"/{progress.total:,}" if progress.total else "")
+
+
+def _in_terminal(read: Callable[[], Progress]) -> Live:
+    def render() -> Table:
+        progress = read()
+        line = Table.grid(padding=(0, 1))
+        bar = ProgressBar(progress.total, progress.done, width=20)
+        line.add_row(text(progress.title), bar, _fraction(progress), text(progress.details, "dim"))
+        return line
+
+    terminal = console(stderr=True)
+    return Live(
+        get_renderable=render,
+        console=terminal,
+        refresh_per_second=1 / _REFRESH_SECONDS,
+        transient=terminal.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+@contextmanager
+def _in_notebook(read: Callable[[], Progress]) -> Iterator[None]:
+    # Not rich's Live, which needs ipywidgets here.
+    from IPython.display import DisplayHandle
+
+    handle, ended = DisplayHandle(), threading.Event()  # type: ignore[no-untyped-call]
+
+    def show(send: Callable[..., None]) -> None:
+        progress = read()
+        words_after = f"{_fraction(progress)} · {progress.details}"
+        amount = f'value="{progress.done}" max="{progress.total}"' if progress.total else ""
+        bar = f"{html.escape(progress.title)} <progress {amount}></progress>"
+        shown = {
+            "text/html": f"{bar} {html.escape(words_after)}",
+            "text/plain": f"{progress.title} {words_after}",
+        }
+        send(shown, raw=True)
+
+    def refresh() -> None:
+        while not ended.wait(_REFRESH_SECONDS):
+            show(handle.update)
+
+    show(handle.display)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(refresh,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        show(handle.update)
