@@ -1,0 +1,127 @@
+"""People's labels on runs, and how far a judge agrees with them."""
+
+import numbers
+from dataclasses import dataclass
+
+from evalbook.analysis import agreement as analysis
+from evalbook.analysis.results import load_results
+from evalbook.api.client import ClientLike, client_for, location_of, store_of
+from evalbook.api.experiments import ExperimentLike, find_experiment
+from evalbook.api.runs import find_run
+from evalbook.binding.evaluator import read_kind, read_metric_name
+from evalbook.binding.returns import read_results
+from evalbook.errors import DataError, NotFoundError, UsageError
+from evalbook.jsonable import encode
+from evalbook.records import EvaluationResult, EvaluationRun, Run
+from evalbook.report.agreement import show_agreement
+from evalbook.report.terminal import plain
+from evalbook.rows.clock import now
+from evalbook.rows.results import Batch, EvaluationRow
+from evalbook.store.protocol import Store
+
+
+@dataclass(frozen=True, repr=False)
+class Agreement(analysis.Agreement):
+    """How often a judge says what people say, and its mean once corrected by their labels."""
+
+    def __repr__(self) -> str:
+        return plain(show_agreement(self))
+
+
+def add_evaluation(
+    run: Run | str, name: str, result: object, *, kind: str = "HUMAN", client: ClientLike = None
+) -> EvaluationRun:
+    """Store a person's label on a run, given as its object or id.
+
+    `result` is anything that an evaluator may return. It replaces the run's earlier label of this
+    name, and `None` withdraws that one.
+
+    >>> experiment = run_experiment([{"input": "a"}], str.upper, progress=False)
+    >>> [run] = experiment.runs.values()
+    >>> add_evaluation(run, "polite", True).result.score
+    1.0
+    """
+    if not isinstance(run, Run | str):
+        raise UsageError(f"A run is given as its object or id, not {type(run).__name__}.")
+    name, kind, label = read_metric_name(name), read_kind(kind), _read_label(result)
+    client = client_for(client, run)
+    store, run_id = store_of(client), run if isinstance(run, str) else run.id
+    found = find_run(store, run_id)
+    if found is None:
+        raise NotFoundError(
+            f"There is no run {run_id!r} in {location_of(client)}. "
+            "An experiment's runs are in experiment.runs, by id."
+        )
+    _require_free_name(store, found.experiment_id, name, kind)
+    row = EvaluationRow(
+        *found.key,
+        name=name,
+        evaluator=name,
+        revision=0,
+        kind=kind,
+        score=label.score,
+        label=label.label,
+        start_time=(time := now()),
+        end_time=time,
+        explanation=label.explanation,
+        metadata=encode(label.metadata) if label.metadata else None,
+    )
+    store.write(Batch(found.experiment_id, evaluations=[row]))
+    return row.to_record()
+
+
+def agreement(
+    experiment: ExperimentLike,
+    judge: str,
+    human: str,
+    *,
+    alpha: float = 0.05,
+    client: ClientLike = None,
+) -> Agreement:
+    """Measure the metric `judge` against the labels named `human`, and correct its mean by them.
+
+    The correction holds when the labelled runs were chosen at random.
+
+    >>> examples = [{"input": n} for n in range(4)]
+    >>> experiment = run_experiment(examples, abs, {"judge": lambda n: n > 0}, progress=False)
+    >>> for run in experiment.runs.values():
+    ...     _ = add_evaluation(run, "person", run.output > 1)
+    >>> agreement(experiment, "judge", "person").accuracy
+    0.75
+    """
+    require_alpha(alpha)
+    client, record = find_experiment(experiment, client)
+    results = load_results(store_of(client), record)
+    return Agreement(**vars(analysis.measure_agreement(results, judge, human, alpha)))
+
+
+def require_alpha(alpha: object) -> None:
+    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < 1:
+        raise UsageError(f"alpha must be a number between 0 and 1, such as 0.05, not {alpha!r}.")
+
+
+def _read_label(result: object) -> EvaluationResult:
+    try:
+        label, *others = read_results(result, None)
+    except DataError as error:
+        raise UsageError(f"This result cannot be stored as a label. {error}") from None
+    if others:
+        raise UsageError("add_evaluation stores one result. Call it once for each name.")
+    return label
+
+
+def _require_free_name(store: Store, experiment_id: str, name: str, kind: str) -> None:
+    """A label must not overwrite an evaluator's score, nor be mixed into its mean."""
+    owners = [name for record in store.experiments(experiment_id) if name in record.evaluators]
+    stored = [metric for metric in store.metrics(experiment_id) if metric.name == name]
+    owners += (metric.evaluator for metric in stored if metric.evaluator != name)
+    if owners:
+        raise UsageError(
+            f"In this experiment, the name {name!r} belongs to the evaluator {owners[0]!r}. "
+            f"Give the label another name, such as '{name}_human'."
+        )
+    if other := next((metric.kind for metric in stored if metric.kind != kind), None):
+        raise UsageError(
+            f"In this experiment, {name!r} is of kind {other}, not {kind}. "
+            f"Pass kind={other!r}, or give the label another name."
+        )

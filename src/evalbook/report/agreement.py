@@ -1,0 +1,45 @@
+"""A judge's agreement with people, for the terminal."""
+
+from rich.console import Group, RenderableType
+
+from evalbook.analysis.agreement import Agreement
+from evalbook.report import words
+from evalbook.report.terminal import table, text
+
+_MAX_CLASSES_SHOWN = 12
+_FEW_LABELS = 100
+
+
+def show_agreement(found: Agreement) -> RenderableType:
+    headline = (
+        f"{found.judge} against {found.human} on {words.count(found.n, 'run')}: "
+        f"accuracy {words.number(found.accuracy)}, kappa {words.number(found.kappa)}"
+    )
+    parts: list[RenderableType] = [text(headline, "bold")]
+    if len(classes := list(found.confusion)) <= _MAX_CLASSES_SHOWN:
+        headings = [f"{found.human} ↓  {found.judge} →"]
+        headings += (f">{words.brief(each, 20)}" for each in classes)
+        rows = (
+            [words.brief(label, 20), *(f"{row[each]:,}" for each in classes)]
+            for label, row in found.confusion.items()
+        )
+        parts.append(table(headings, rows))
+    return Group(*parts, *map(text, _footnotes(found)))
+
+
+def _footnotes(found: Agreement) -> list[str]:
+    counts = [f"{found.n + found.unlabelled:,} judged"]
+    counts += [f"{found.failed:,} failed"] * bool(found.failed)
+    counts += [f"{found.unjudged:,} without a verdict"] * bool(found.unjudged)
+    lines = [f"The judge's mean: {words.number(found.judge_mean)} ({', '.join(counts)})"]
+    corrected = f"Corrected mean: {words.number(found.corrected_mean)}"
+    if found.corrected_mean is None:
+        lines.append("No corrected mean: it needs a score with every verdict and every label.")
+    elif found.interval is None:
+        lines.append(f"{corrected}. There is no interval until the labels vary between examples.")
+    else:
+        low, high = map(words.number, found.interval)
+        lines.append(f"{corrected}, {100 * (1 - found.alpha):g}% interval [{low}, {high}]")
+        if found.n < _FEW_LABELS:
+            lines.append(f"With under {_FEW_LABELS} labels, the interval may be too narrow.")
+    return lines
