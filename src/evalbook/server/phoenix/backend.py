@@ -1,0 +1,37 @@
+"""What the routes share: the store, and what is remembered between requests."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from evalbook.server.phoenix.roster import Rosters
+from evalbook.server.phoenix.traces import Traces
+from evalbook.store.sql import SqlStore
+from evalbook.store.sql_projects import transaction
+
+
+class Backend:
+    """`rosters` and `traces` are for use inside `writing`, which guards them."""
+
+    def __init__(self, store: SqlStore) -> None:
+        self.store = store
+        self.rosters = Rosters()
+        self.traces = Traces()
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def writing(self) -> Iterator[SqlStore]:
+        # Waiting here is also quicker than in SQLite, which sleeps between tries.
+        with self._turn, transaction(self.store) as store:
+            yield store
+
+
+async def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.phoenix
+    return backend
+
+
+Shared = Annotated[Backend, Depends(_backend)]

@@ -1,0 +1,148 @@
+"""The routes that receive spans and list a project's."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from evalbook.errors import DataError, NotFoundError
+from evalbook.jsonable import Json
+from evalbook.rows.clock import from_datetime
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.results import SpanRow
+from evalbook.server.limits import parse_json
+from evalbook.server.phoenix import answers, shapes
+from evalbook.server.phoenix.answers import MAX_LIMIT, Ordinal, Time, read_cursor
+from evalbook.server.phoenix.backend import Backend, Shared
+from evalbook.server.phoenix.fields import Moment
+from evalbook.server.phoenix.finding import experiment_of_project
+from evalbook.server.phoenix.otlp import read_spans
+from evalbook.server.phoenix.refusals import new_router
+from evalbook.server.phoenix.runs import pages_backward, whole_runs
+from evalbook.store.protocol import PAGE_ROWS
+from evalbook.store.sql import SqlStore
+from evalbook.store.sql_projects import has_project, project_spans
+from evalbook.tracing.built import whole_trace
+
+_PROTOBUF = "application/x-protobuf"
+_BODY = {"content": {_PROTOBUF: {"schema": {"type": "string", "format": "binary"}}}}
+_RUNS_AT_A_TIME = 100
+
+# A cursor holds one of two keys: that of a span which a client sent, or of one in a run of ours.
+_SentKey = tuple[Time, str, str]
+_OwnKey = tuple[Ordinal, Ordinal, Ordinal]
+
+router = new_router()
+
+
+class SpanQuery(BaseModel):
+    limit: int = Field(100, ge=1, le=MAX_LIMIT)
+    cursor: str | None = None
+    start_time: Moment | None = None
+    end_time: Moment | None = None
+    trace_id: list[str] = Field([], max_length=PAGE_ROWS)
+    span_id: list[str] = []
+    parent_id: str | None = None
+    """`null` asks for root spans."""
+    name: list[str] = []
+    span_kind: list[str] = []
+    status_code: list[str] = []
+    attribute: list[Annotated[str, Field(pattern=":")]] = []
+    """Each is `key:value`."""
+
+    def admits(self, row: SpanRow, shown: Json) -> bool:
+        choices = (
+            (row.trace_id, self.trace_id),
+            (row.span_id, self.span_id),
+            (row.parent_id or "null", [self.parent_id] if self.parent_id else []),
+            (row.name, self.name),
+            (shown["span_kind"].upper(), [kind.upper() for kind in self.span_kind]),
+            (row.status, [code.upper() for code in self.status_code]),
+        )
+        return (
+            all(value in wanted for value, wanted in choices if wanted)
+            and not (self.start_time and row.start_time < from_datetime(self.start_time))
+            and not (self.end_time and row.start_time >= from_datetime(self.end_time))
+            and all(_has_attribute(shown["attributes"], each) for each in self.attribute)
+        )
+
+
+@router.post("/v1/traces", openapi_extra={"requestBody": _BODY})
+async def post_traces(request: Request, backend: Shared) -> Response:
+    if not request.headers.get("content-type", "").startswith(_PROTOBUF):
+        raise HTTPException(415, f"Send spans as {_PROTOBUF}, with OTLP's http/protobuf exporter.")
+    await run_in_threadpool(_receive, backend, await request.body())
+    return Response(media_type=_PROTOBUF)
+
+
+@router.get("/v1/projects/{project:path}/spans")
+def list_spans(backend: Shared, project: str, query: Annotated[SpanQuery, Query()]) -> Response:
+    store, record = backend.store, experiment_of_project(backend.store, project)
+    if record is None and not has_project(store, project):
+        raise NotFoundError(f"There is no project {project!r}. One appears with its first span.")
+    sent, own = read_cursor(query.cursor, tuple[_SentKey | None, _OwnKey | None]) or (None, None)
+
+    def rows() -> Iterator[tuple[Json, SpanRow]]:
+        if own is None:
+            for row in _sent_spans(store, project, sent, query.trace_id):
+                yield (_sent_key(row), None), row
+        if record is not None:
+            yield from (((None, key), row) for key, row in _own_spans(store, record, own))
+
+    shown = ((key, row, shapes.span(row)) for key, row in rows())
+    return answers.page(
+        ((key, span) for key, row, span in shown if query.admits(row, span)), query.limit
+    )
+
+
+def _receive(backend: Backend, body: bytes) -> None:
+    if spans := read_spans(body):
+        with backend.writing() as store:
+            backend.traces.receive(store, spans)
+
+
+def _sent_key(row: SpanRow) -> _SentKey:
+    return row.start_time, row.trace_id, row.span_id
+
+
+def _sent_spans(
+    store: SqlStore, project: str, before: _SentKey | None, trace_ids: list[str]
+) -> Iterator[SpanRow]:
+    while page := project_spans(store, project, before, trace_ids):
+        yield from page
+        before = _sent_key(page[-1])
+
+
+def _own_spans(
+    store: SqlStore, record: ExperimentRecord, last: _OwnKey | None
+) -> Iterator[tuple[_OwnKey, SpanRow]]:
+    """The traces that are built from runs, from the last run toward the first."""
+    before = (last[0], last[1] + 1) if last else None
+    for page in pages_backward(store, record.id, before, _RUNS_AT_A_TIME):
+        if not (runs := [run for run in page if run.root_span_id]):
+            continue
+        stored = defaultdict(list)
+        for span in store.spans([run.trace_id for run in runs]):
+            if span.project is None:
+                stored[span.trace_id].append(span)
+        for example, run, evaluations in whole_runs(store, record, runs):
+            trace = whole_trace(record, example, run, evaluations, stored[run.trace_id])
+            for index, span in reversed(list(enumerate(trace))):
+                key = run.ordinal, run.repetition, index
+                if last is None or key < last:
+                    yield key, span
+
+
+def _has_attribute(attributes: dict[str, Json], condition: str) -> bool:
+    """The value is JSON where it reads as such, and otherwise text."""
+    key, _, text = condition.partition(":")
+    wanted: Json = text
+    with contextlib.suppress(DataError):
+        wanted = parse_json(text)
+    found = attributes.get(key)
+    return key in attributes and (found, type(found) is bool) == (wanted, type(wanted) is bool)
