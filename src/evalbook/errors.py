@@ -27,6 +27,14 @@ class StoreError(EvalbookError):
     """A store that cannot be opened, read or written."""
 
 
+class CheckFailed(EvalbookError, AssertionError):
+    """An experiment that did not pass `check`."""
+
+    def __init__(self, message: str, reasons: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.reasons = list(reasons)
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """Name the choice closest to a misspelt one, then list the choices."""
     known = list(choices)

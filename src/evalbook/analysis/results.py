@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from evalbook.store.protocol import Store
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
+Indices: TypeAlias = NDArray[np.intp]
 Columns = TypeVar("Columns", RunColumns, ScoreColumns)
 
 _RUNS_PER_PAGE = 20_000
@@ -32,6 +33,13 @@ class RunGrid:
     output_tokens: Floats
     cost: Floats
 
+    @property
+    def succeeded(self) -> Flags:
+        return self.present & ~self.failed
+
+    def take(self, rows: Indices) -> "RunGrid":
+        return RunGrid(*(getattr(self, name)[rows] for name in self.__slots__))
+
 
 @dataclass(frozen=True, slots=True)
 class ScoreGrid:
@@ -44,11 +52,22 @@ class ScoreGrid:
     skipped: Flags
     score: Floats
     label: NDArray[np.object_]
+    by_people: bool = False
+    """Labels that people added, which cover a sample of the runs."""
+
+    @property
+    def reached(self) -> Flags:
+        """The runs that the evaluator was called on."""
+        return self.scored | self.errored | self.skipped
+
+    @property
+    def has_scores(self) -> bool:
+        return not np.isnan(self.score).all()
 
     @property
     def gives_scores(self) -> bool:
         """False for a metric of labels alone."""
-        return not self.scored.any() or not np.isnan(self.score).all()
+        return not self.scored.any() or self.has_scores
 
     def worst_score(self) -> float:
         """What a failed run counts as."""
@@ -59,6 +78,10 @@ class ScoreGrid:
 
     def counting_failures(self, worst: float) -> Floats:
         return np.where(self.failed, worst, self.score) if self.gives_scores else self.score
+
+    def take(self, rows: Indices) -> "ScoreGrid":
+        grids = ("scored", "failed", "errored", "skipped", "score", "label")
+        return replace(self, **{name: getattr(self, name)[rows] for name in grids})
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,15 +94,17 @@ class Results:
 
 def load_results(store: Store, record: ExperimentRecord) -> Results:
     runs, outlines = _load_runs(store, record), store.metrics(record.id)
-    metrics = {}
+    metrics: dict[str, ScoreGrid] = {}
     for evaluator, names in _names_by_evaluator(record, outlines).items():
         kind = next((each.kind for each in outlines if each.evaluator == evaluator), "CODE")
         settings = record.evaluators.get(evaluator) or EvaluatorRecord(Code(evaluator), kind)
         # An evaluator that names its results still errs and skips under its own name.
         has_own_rows = any(each.name == evaluator for each in outlines)
+        grids = {}
         for name in names:
             stored = [evaluator, name] if has_own_rows and evaluator not in names else [name]
-            metrics[name] = _load_scores(store, record, runs, settings, stored)
+            grids[name] = _load_scores(store, record, runs, settings, stored)
+        metrics |= _skipping_unnamed(grids)
     usages = (Usage(each.input_tokens, each.output_tokens, each.cost) for each in outlines)
     return Results(record, runs, metrics, sum(usages, Usage()))
 
@@ -89,6 +114,15 @@ def example_means(values: Floats) -> Floats:
     counts = (~np.isnan(values)).sum(axis=1)
     means: Floats = np.nansum(values, axis=1) / np.where(counts, counts, np.nan)
     return means
+
+
+def _skipping_unnamed(grids: dict[str, ScoreGrid]) -> dict[str, ScoreGrid]:
+    """An evaluator that gave some of its names for a run has skipped the others."""
+    reached = np.logical_or.reduce([grid.reached for grid in grids.values()])
+    return {
+        name: replace(grid, skipped=reached & ~grid.scored & ~grid.errored)
+        for name, grid in grids.items()
+    }
 
 
 def _names_by_evaluator(
@@ -140,7 +174,8 @@ def _load_scores(
     errored &= present
     scored = present & ~errored & (~np.isnan(score) | label.astype(bool) | (label == ""))
     score[~scored], label[~scored] = np.nan, None
-    return ScoreGrid(evaluator, scored, failed, errored, present & ~scored & ~errored, score, label)
+    skipped = present & ~scored & ~errored
+    return ScoreGrid(evaluator, scored, failed, errored, skipped, score, label, by_people)
 
 
 def _shape(record: ExperimentRecord) -> tuple[int, int]:

@@ -1,33 +1,95 @@
 """Summarises one experiment. Failures count."""
 
+import numbers
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from evalbook.analysis.results import Results, RunGrid, ScoreGrid, example_means
+from evalbook.analysis.groups import SliceName, slices_of, values_of
+from evalbook.analysis.metrics import never_scored
+from evalbook.analysis.results import (
+    Flags,
+    Floats,
+    Indices,
+    Results,
+    RunGrid,
+    ScoreGrid,
+    example_means,
+)
+from evalbook.errors import UsageError
 from evalbook.records import EvaluationResult, ExperimentStatus, Usage
+from evalbook.rows.datasets import ExampleOutline, Selection
+from evalbook.stats.intervals import Interval
+from evalbook.stats.means import is_binary, mean_interval
+from evalbook.stats.passes import chance_of_all, chance_of_any
 from evalbook.store.liveness import status_of
+from evalbook.store.paging import by_position
+from evalbook.store.protocol import Store
+
+
+class Passes(NamedTuple):
+    repetitions: int
+    examples: Counter[tuple[int, int]]
+    """How many have each count of passes and of runs."""
 
 
 @dataclass(frozen=True)
 class Metric:
-    """One evaluator's scores. The counts are of runs."""
+    """One evaluator's scores. The counts are of runs, but for `examples`."""
 
     mean: float | None
+    interval: Interval | None
+    """At 95%, with the example as the unit. `None` if scores other than 0/1 are all equal."""
+    examples: int
+    """Those behind the mean."""
     scored: int
     failed: int
     """Runs whose task failed. Each counts as the worst score."""
     errored: int
     skipped: int
+    unscored: int
+    """Runs that the evaluator was never called on."""
     total: int
     labels: dict[str, int]
+    flaky: list[str]
+    """The ids of the examples whose repetitions disagree, on a 0/1 score or on a bare label."""
+    passes: InitVar[Passes | None]
+
+    def __post_init__(self, passes: Passes | None) -> None:
+        self._passes: Passes | None
+        object.__setattr__(self, "_passes", passes)
+
+    def pass_at(self, k: int) -> float | None:
+        """The chance that at least one of `k` attempts at an example passes."""
+        return self._average(chance_of_any, k)
+
+    def pass_all(self, k: int) -> float | None:
+        """The chance that all of `k` attempts at an example pass."""
+        return self._average(chance_of_all, k)
+
+    def _average(self, chance: Callable[[int, int, int], float], k: int) -> float | None:
+        if self._passes is None:
+            raise UsageError("pass_at and pass_all need scores of 0 and 1. Return a bool.")
+        repetitions, examples = self._passes
+        if not isinstance(k, numbers.Integral) or not 1 <= k <= repetitions:
+            raise UsageError(
+                f"k must be a whole number from 1 to the experiment's repetitions, {repetitions}, "
+                f"not {k!r}."
+            )
+        usable = {outcome: count for outcome, count in examples.items() if outcome[1] >= k}
+        total = sum(chance(*outcome, k) * count for outcome, count in usable.items())
+        return total / sum(usable.values()) if usable else None
 
 
 @dataclass(frozen=True)
 class Summary:
     name: str
     status: ExperimentStatus
+    repetitions: int
     metrics: dict[str, Metric]
     totals: dict[str, EvaluationResult]
     """The results of summary evaluators."""
@@ -41,48 +103,112 @@ class Summary:
     latency_p95: float | None
     latency_p99: float | None
     task_usage: Usage
-    evaluator_usage: Usage
+    evaluator_usage: Usage | None
+    """`None` in a slice, since it is kept for the whole experiment."""
+    by: str | None
+    slices: dict[SliceName, "Summary"]
 
 
-def summarise(results: Results) -> Summary:
-    record, runs = results.record, results.runs
-    latencies = runs.latency[runs.present & ~runs.failed]
-    p50, p95, p99 = (
-        np.percentile(latencies, [50, 95, 99]).tolist() if latencies.size else [None] * 3
-    )
-    return Summary(
-        name=record.name,
-        status=status_of(record),
-        metrics={name: _metric(grid, runs) for name, grid in results.metrics.items()},
+class Outlines:
+    """An experiment's examples by ordinal, read only if they are needed."""
+
+    def __init__(self, store: Store, selection: Selection) -> None:
+        self._store, self.selection = store, selection
+
+    @cached_property
+    def rows(self) -> list[ExampleOutline]:
+        return list(by_position(self._store.outlines, self.selection))
+
+
+def summarise(results: Results, outlines: Outlines, by: str | None = None) -> Summary:
+    record = results.record
+    worst = {name: grid.worst_score() for name, grid in results.metrics.items()}
+
+    def part(rows: Indices) -> Summary:
+        runs = results.runs.take(rows)
+        p50, p95, p99 = latency_percentiles(runs)
+        metrics = {
+            name: metric_of(
+                grid.take(rows), runs, worst[name], lambda at: outlines.rows[rows[at]].id
+            )
+            for name, grid in results.metrics.items()
+        }
+        return Summary(
+            name=record.name,
+            status=status_of(record),
+            repetitions=record.repetitions,
+            metrics=metrics,
+            totals={},
+            total_errors={},
+            runs=int(runs.present.sum()),
+            failed=int(runs.failed.sum()),
+            missing=int((~runs.present).sum()),
+            latency_p50=p50,
+            latency_p95=p95,
+            latency_p99=p99,
+            task_usage=task_usage(runs),
+            evaluator_usage=None,
+            by=None,
+            slices={},
+        )
+
+    values = [] if by is None else values_of("by", by, [each.metadata for each in outlines.rows])
+    return replace(
+        part(np.arange(record.example_count)),
         totals={name: total.result for name, total in record.totals.items() if total.result},
         total_errors={name: total.error for name, total in record.totals.items() if total.error},
-        runs=int(runs.present.sum()),
-        failed=int(runs.failed.sum()),
-        missing=int((~runs.present).sum()),
-        latency_p50=p50,
-        latency_p95=p95,
-        latency_p99=p99,
-        task_usage=_usage(runs),
         evaluator_usage=results.evaluator_usage,
+        by=by,
+        slices={name: part(rows) for name, rows in slices_of(values).items()},
     )
 
 
-def _metric(grid: ScoreGrid, runs: RunGrid) -> Metric:
-    means = example_means(grid.counting_failures(grid.worst_score()))
+def metric_of(grid: ScoreGrid, runs: RunGrid, worst: float, id_of: Callable[[int], str]) -> Metric:
+    scores = grid.counting_failures(worst)
+    means = example_means(scores)
     means = means[~np.isnan(means)]
-    labels = Counter(label for label in grid.label[grid.scored] if label is not None)
+    binary = grid.gives_scores and is_binary(scores)
+    interval, bounds = mean_interval(means), (0.0, 1.0) if binary else grid.evaluator.bounds
+    if interval and bounds:
+        interval = max(interval[0], bounds[0]), min(interval[1], bounds[1])
+    labels = Counter(grid.label[grid.scored].tolist())
+    del labels[None]
     return Metric(
         mean=float(means.mean()) if means.size else None,
+        interval=interval,
+        examples=means.size,
         scored=int(grid.scored.sum()),
         failed=int(grid.failed.sum()),
         errored=int(grid.errored.sum()),
         skipped=int(grid.skipped.sum()),
+        unscored=int(never_scored(grid, runs).sum()),
         total=int(runs.present.sum()),
         labels=dict(labels.most_common()),
+        flaky=list(map(id_of, np.flatnonzero(_disagreeing(grid, scores, binary)).tolist())),
+        passes=_passes(scores) if binary else None,
     )
 
 
-def _usage(runs: RunGrid) -> Usage:
+def latency_percentiles(runs: RunGrid) -> list[float | None]:
+    """The 50th, 95th and 99th, over the tasks that succeeded."""
+    latencies = runs.latency[runs.succeeded]
+    return list(np.percentile(latencies, [50, 95, 99]).tolist()) if latencies.size else [None] * 3
+
+
+def task_usage(runs: RunGrid) -> Usage:
     cost = float(runs.cost[runs.present].sum())
-    tokens = (int(np.nansum(grid)) for grid in (runs.input_tokens, runs.output_tokens))
-    return Usage(*tokens, cost=None if np.isnan(cost) else cost)  # type: ignore[misc]
+    tokens = int(np.nansum(runs.input_tokens)), int(np.nansum(runs.output_tokens))
+    return Usage(*tokens, cost=None if np.isnan(cost) else cost)
+
+
+def _disagreeing(grid: ScoreGrid, scores: Floats, binary: bool) -> Flags:
+    if binary:
+        return np.asarray((scores == 0).any(axis=1) & (scores == 1).any(axis=1))
+    if grid.gives_scores:
+        return np.zeros(len(scores), bool)
+    return np.array([len(set(labels) - {None}) > 1 for labels in grid.label.tolist()])
+
+
+def _passes(scores: Floats) -> Passes:
+    passes, runs = (scores == 1).sum(axis=1), (~np.isnan(scores)).sum(axis=1)
+    return Passes(scores.shape[1], Counter(zip(passes.tolist(), runs.tolist(), strict=True)))

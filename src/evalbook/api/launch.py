@@ -11,7 +11,9 @@ from typing import Any, ParamSpec
 
 from rich.console import Group, RenderableType
 
+from evalbook.analysis.changes import Stored
 from evalbook.api.client import Client, ScratchClient, location_of
+from evalbook.api.deciding import Comparison, compare_stored
 from evalbook.api.experiment import Experiment, described
 from evalbook.api.summary import Summary
 from evalbook.engine.driver import Session
@@ -36,6 +38,7 @@ class Launch:
     progress: bool | None
     full_runs: int | None = None
     """For a dry run, how many runs the whole experiment would have."""
+    baseline: Stored | None = None
 
 
 def blocking(prepare: Callable[Arguments, Launch], name: str) -> Callable[Arguments, Experiment]:
@@ -71,6 +74,15 @@ def carry_out(launch: Launch) -> Experiment:
 def closing(launch: Launch, summary: Summary) -> list[RenderableType]:
     """What is shown once the experiment has ended."""
     return [show_summary(summary), *map(text, filter(None, [_projection(launch)]))]
+
+
+def against_baseline(launch: Launch) -> Comparison | None:
+    """The comparison that the call asked for, once the experiment has ended."""
+    session = launch.session
+    assert session.record
+    if launch.baseline is None:
+        return None
+    return compare_stored(launch.baseline, Stored(session.plan.store, session.record))
 
 
 def _published(
@@ -109,6 +121,8 @@ def _result(launch: Launch) -> Experiment:
 def _announced(launch: Launch, experiment: Experiment) -> Experiment:
     if launch.progress is not False:
         console(stderr=True).print(Group(*closing(launch, experiment.summary())))
+    if comparison := against_baseline(launch):
+        console(stderr=True).print(Group("", comparison))
     return experiment
 
 

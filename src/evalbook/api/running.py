@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from evalbook.api.baseline import stopping_early
 from evalbook.api.client import ClientLike, store_of
 from evalbook.api.datasets import read_name
+from evalbook.api.deciding import locate
 from evalbook.api.experiments import ExperimentLike, find_experiment
 from evalbook.api.git import git_state
 from evalbook.api.launch import Launch, awaitable, blocking
@@ -49,6 +51,8 @@ def prepare_run(
     max_cost: float | None = None,
     prices: Prices | None = None,
     summary_evaluators: Evaluators = None,
+    baseline: ExperimentLike | None = None,
+    stop_early: bool = False,
     executor: Any = None,
     client: ClientLike = None,
 ) -> Launch:
@@ -56,6 +60,9 @@ def prepare_run(
 
     The task and the evaluators are plain functions, sync or async, whose parameters are bound by
     name: `input`, `expected`, `metadata`, `example`, and for evaluators `output`.
+
+    With a `baseline`, the comparison is printed at the end. `stop_early` then ends the run once
+    any metric is certainly worse, or all are certainly better.
 
     >>> def correct(output, expected):
     ...     return output == expected
@@ -72,6 +79,9 @@ def prepare_run(
         require_count("dry_run", dry_run, least=1)
     name = step.name if experiment_name is None else read_name(experiment_name, "experiment")
     metadata = _read_metadata(experiment_metadata)
+    if stop_early and baseline is None:
+        raise UsageError("stop_early needs something to compare with. Pass a baseline too.")
+    against = None if baseline is None else locate(baseline, client, beside=dataset)
 
     staged = stage(dataset, client, record=record and not dry_run, limit=int(dry_run) or None)
     experiment = ExperimentRecord(
@@ -97,8 +107,10 @@ def prepare_run(
         summary_evaluators=summarisers,
         is_new=True,
     )
+    if against and stop_early:
+        plan = stopping_early(plan, against, log)
     full_runs = staged.full_count * repetitions if dry_run else None
-    return Launch(staged.client, Session(plan, options, log), progress, full_runs)
+    return Launch(staged.client, Session(plan, options, log), progress, full_runs, against)
 
 
 def prepare_resume(

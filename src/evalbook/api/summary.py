@@ -12,11 +12,17 @@ from evalbook.store.protocol import Store
 
 @dataclass(frozen=True, repr=False)
 class Summary(summary.Summary):
-    """An experiment's means, each with its counts, and its latency and usage."""
+    """An experiment's means, each with its interval and counts, and its latency and usage."""
 
     def __repr__(self) -> str:
         return plain(show_summary(self))
 
 
-def summary_of(store: Store, record: ExperimentRecord) -> Summary:
-    return Summary(**vars(summary.summarise(load_results(store, record))))
+def summary_of(store: Store, record: ExperimentRecord, by: str | None) -> Summary:
+    outlines = summary.Outlines(store, record.selection)
+    return _printing(summary.summarise(load_results(store, record), outlines, by))
+
+
+def _printing(found: summary.Summary) -> Summary:
+    slices = {name: _printing(part) for name, part in found.slices.items()}
+    return Summary(**dict(vars(found), slices=slices))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from evalbook.api.experiments import find_experiment
-from evalbook.api.launch import Launch, carry_out, closing
+from evalbook.api.launch import Launch, against_baseline, carry_out, closing
 from evalbook.api.running import prepare_resume, prepare_run, prepare_scoring
 from evalbook.cli.common import client_option, json_option, options, show, show_json
 from evalbook.cli.experiments import experiment_json
@@ -91,6 +91,8 @@ _engine_options = options(
     help="Try the first example, or the first N, and store nothing.",
 )
 @click.option("--record/--no-record", default=True, help="Store the results.")
+@click.option("--baseline", metavar="EXPERIMENT", help="Print the comparison with this one.")
+@click.option("--stop-early", is_flag=True, help="Stop once that comparison is settled.")
 @_engine_options
 def run(
     task: str, dataset: str, version: str | None, splits: tuple[str, ...], **arguments: Any
@@ -146,11 +148,15 @@ def _launch(
         except SystemExit:  # SIGTERM, which this command reports as any other interruption.
             raise KeyboardInterrupt from None
 
-    summary = experiment.summary()
+    summary, comparison = experiment.summary(), against_baseline(launch)
     if as_json:
-        show_json(experiment_json(experiment, summary))
+        compared = {"comparison": comparison.to_dict()} if comparison else {}
+        show_json(experiment_json(experiment, summary) | compared)
     else:
         show(*closing(launch, summary))
+        if comparison:
+            show("", comparison)
+    finished = comparison.candidate.finished if comparison else summary.status == "COMPLETED"
     errored = any(metric.errored for metric in summary.metrics.values())
-    if summary.failed or errored or summary.total_errors or summary.status != "COMPLETED":
+    if summary.failed or errored or summary.total_errors or not finished:
         raise click.exceptions.Exit(1)

@@ -1,5 +1,7 @@
 """An experiment's summary, for the terminal."""
 
+from collections.abc import Iterator
+
 from rich.console import Group, RenderableType
 
 from evalbook.analysis.summary import Metric, Summary
@@ -8,14 +10,24 @@ from evalbook.report import words
 from evalbook.report.terminal import table, text
 
 _MAX_LABELS_SHOWN = 5
+_MAX_FLAKY_SHOWN = 5
+_FEW_EXAMPLES = 100
+_HEADINGS = (">mean", ">95% interval", ">scored", ">failed", ">errored", ">skipped")
 
 
 def show_summary(summary: Summary) -> RenderableType:
     parts: list[RenderableType] = [text(headline(summary), "bold")]
     if summary.metrics:
-        headings = ("metric", ">mean", ">scored", ">failed", ">errored", ">skipped", "labels")
-        parts.append(table(headings, (_row(*each) for each in summary.metrics.items())))
+        rows = ((name, *_cells(each), labels(each)) for name, each in summary.metrics.items())
+        parts.append(table(("metric", *_HEADINGS, "labels"), rows))
     parts += map(text, footnotes(summary))
+    if summary.slices and summary.metrics:
+        by_slice = (
+            (words.brief(value, 40), name, *_cells(metric))
+            for value, part in summary.slices.items()
+            for name, metric in part.metrics.items()
+        )
+        parts += ["", table((f"by {summary.by}", "metric", *_HEADINGS), by_slice)]
     return Group(*parts)
 
 
@@ -27,7 +39,9 @@ def headline(summary: Summary) -> str:
 
 
 def footnotes(summary: Summary) -> list[str]:
-    lines = []
+    lines = [
+        line for each in summary.metrics.items() for line in _notes(*each, summary.repetitions)
+    ]
     for name, result in summary.totals.items():
         score = None if result.score is None else words.number(result.score)
         lines.append(f"{name}: {', '.join(filter(None, [score, result.label])) or 'skipped'}")
@@ -36,14 +50,37 @@ def footnotes(summary: Summary) -> list[str]:
         median, slow = map(words.duration, (summary.latency_p50, summary.latency_p95))
         lines.append(f"Task latency: median {median}, 95th percentile {slow}")
     for role, usage in (("Tasks", summary.task_usage), ("Evaluators", summary.evaluator_usage)):
-        if usage != Usage():
+        if usage and usage != Usage():
             lines.append(f"{role}: {words.usage(usage)}")
     return lines
 
 
-def _row(name: str, metric: Metric) -> tuple[object, ...]:
-    labels = [f"{words.brief(label, 20)} {count:,}" for label, count in metric.labels.items()]
-    shown = labels[:_MAX_LABELS_SHOWN] + ["…"] * (len(labels) > _MAX_LABELS_SHOWN)
+def labels(metric: Metric) -> str:
+    commonest = list(metric.labels.items())[:_MAX_LABELS_SHOWN]
+    shown = [f"{words.brief(label, 20)} {count:,}" for label, count in commonest]
+    return ", ".join(shown + ["…"] * (len(metric.labels) > len(shown)))
+
+
+def _notes(name: str, metric: Metric, repetitions: int) -> Iterator[str]:
+    if metric.unscored:
+        yield f"{name} was never run on {words.count(metric.unscored, 'run')}."
+    if metric._passes and metric.scored and repetitions > 1:
+        some, every = metric.pass_at(repetitions), metric.pass_all(repetitions)
+        yield (
+            f"{name} over {repetitions} repetitions: passes at least once {words.number(some)}, "
+            f"every time {words.number(every)}"
+        )
+    if metric.flaky:
+        shown = [words.brief(each, 20) for each in metric.flaky[:_MAX_FLAKY_SHOWN]]
+        ids = ", ".join(shown + ["…"] * (len(metric.flaky) > len(shown)))
+        yield f"{name} is flaky on {words.count(len(metric.flaky), 'example')}: {ids}"
+    if metric.examples > 1 and metric.interval is None:
+        yield f"{name} is the same on every example, so it has no interval."
+    elif metric.interval and not metric._passes and metric.examples < _FEW_EXAMPLES:
+        yield f"{name} has under {_FEW_EXAMPLES} examples, so its interval may be too narrow."
+
+
+def _cells(metric: Metric) -> tuple[str, ...]:
     counts = (f"{each:,}" for each in (metric.failed, metric.errored, metric.skipped))
     scored = f"{metric.scored:,}/{metric.total:,}"
-    return name, words.number(metric.mean), scored, *counts, ", ".join(shown)
+    return words.number(metric.mean), words.interval(metric.interval), scored, *counts

@@ -50,3 +50,11 @@ def dollars(cost: float | None) -> str:
 
 def usage(spent: Usage) -> str:
     return f"{spent.input_tokens:,} tokens in, {spent.output_tokens:,} out, {dollars(spent.cost)}"
+
+
+def interval(ends: tuple[float, float] | None) -> str:
+    return f"[{number(ends[0])}, {number(ends[1])}]" if ends else "–"
+
+
+def p_value(value: float | None) -> str:
+    return "<0.001" if value is not None and value < 0.001 else number(value)

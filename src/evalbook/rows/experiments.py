@@ -61,6 +61,17 @@ class Owner:
     """When the process began, which tells it from a later one with its pid."""
 
 
+@dataclass(frozen=True, slots=True)
+class StopRule:
+    """What `stop_early` fixed before the first run."""
+
+    baseline_id: str
+    seed: int
+    """Gives the order in which the examples run and are counted."""
+    bounds: dict[str, tuple[float, float]]
+    """Of each metric that is bet on."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExperimentRecord:
     """Stored as one JSON document, so a new field needs a default."""
@@ -81,6 +92,7 @@ class ExperimentRecord:
     status: ExperimentStatus
     """As last written. `store.liveness.status_of` also notices a dead process."""
     stop_reason: StopReason | None = None
+    stop_rule: StopRule | None = None
     owner: Owner | None = None
     heartbeat_at: int = 0
 

@@ -1,9 +1,13 @@
 """Confidence intervals for means and for paired differences."""
 
 import math
+from collections.abc import Callable
 from statistics import NormalDist
+from typing import TypeAlias
 
-Interval = tuple[float, float]
+Interval: TypeAlias = tuple[float, float]
+
+_HALVINGS = 40
 
 
 def normal_quantile(probability: float) -> float:
@@ -20,3 +24,31 @@ def wilson(successes: float, n: int, alpha: float = 0.05) -> Interval:
     low = 0.0 if successes == 0 else (centre - reach) / scale
     high = 1.0 if successes == n else (centre + reach) / scale
     return low, high
+
+
+def student(mean: float, standard_error: float, freedom: int, alpha: float = 0.05) -> Interval:
+    from scipy.special import stdtrit
+
+    reach = float(stdtrit(freedom, 1 - alpha / 2)) * standard_error
+    return mean - reach, mean + reach
+
+
+def tango(gains: int, losses: int, n: int, alpha: float = 0.05) -> Interval:
+    """Tango's score interval for the difference of two proportions among the same `n` examples."""
+    z, observed = normal_quantile(1 - alpha / 2), (gains - losses) / n
+
+    def is_plausible(difference: float) -> bool:
+        spread = difference * (1 - difference)
+        b = (2 * n - gains + losses) * difference - gains - losses
+        loss_rate = (math.sqrt(max(0, b**2 + 8 * n * losses * spread)) - b) / (4 * n)
+        return (gains - losses - n * difference) ** 2 <= z**2 * n * (2 * loss_rate + spread)
+
+    return edge(is_plausible, observed, -1), edge(is_plausible, observed, 1)
+
+
+def edge(holds: Callable[[float], bool], inside: float, outside: float) -> float:
+    """The point between the two at which a condition stops holding."""
+    for _ in range(_HALVINGS):
+        middle = (inside + outside) / 2
+        inside, outside = (middle, outside) if holds(middle) else (inside, middle)
+    return float(outside)

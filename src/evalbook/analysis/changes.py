@@ -1,0 +1,122 @@
+"""The examples that moved between two experiments. Outputs are read only when asked for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from evalbook.analysis.pairing import PairedScores, Pairing, SideScores
+from evalbook.analysis.results import Indices
+from evalbook.errors import NotFoundError
+from evalbook.jsonable import Json, decode
+from evalbook.records import Example
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.results import RunRow
+from evalbook.stats.means import differences
+from evalbook.store.paging import chunks, examples_by_id, run_pages
+from evalbook.store.protocol import RunQuery, Store
+
+_CHANGES_PER_PAGE = 100
+
+
+class Stored(NamedTuple):
+    store: Store
+    record: ExperimentRecord
+
+
+@dataclass(frozen=True)
+class Change:
+    """One example that moved. Of repetitions, the two runs that show the move best are given."""
+
+    example: Example
+    baseline: float
+    """The example's mean score on that side."""
+    candidate: float
+    difference: float
+    baseline_output: Json
+    candidate_output: Json
+    baseline_error: str | None
+    candidate_error: str | None
+    baseline_run_id: str
+    candidate_run_id: str
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Changes(Sequence[Change]):
+    """Largest first. Its length costs nothing, and a slice reads only its own outputs."""
+
+    _baseline: Stored
+    _candidate: Stored
+    _pairing: Pairing
+    _scores: PairedScores
+    _pairs: Indices
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    @overload
+    def __getitem__(self, index: int) -> Change: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Change]: ...
+    def __getitem__(self, index: int | slice) -> Change | list[Change]:
+        changes = list(self._read(np.atleast_1d(self._pairs[index])))
+        return changes if isinstance(index, slice) else changes[0]
+
+    def __iter__(self) -> Iterator[Change]:
+        return self._read(self._pairs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Changes) and len(self) == len(other) and self[:] == other[:]
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} changed examples, largest first>"
+
+    def _read(self, pairs: Indices) -> Iterator[Change]:
+        old, new, pairing = self._scores.baseline, self._scores.candidate, self._pairing
+        store, record = self._candidate
+        for page in chunks(pairs.tolist(), _CHANGES_PER_PAGE):
+            rose = [bool(new.mean[pair] > old.mean[pair]) for pair in page]
+            before = _runs(self._baseline, pairing.baseline, old, page, [not up for up in rose])
+            after = _runs(self._candidate, pairing.candidate, new, page, rose)
+            examples = examples_by_id(store, record.selection, (run.example_id for run in after))
+            for pair, first, second in zip(page, before, after, strict=True):
+                yield Change(
+                    example=examples[second.example_id].to_example(),
+                    baseline=float(old.mean[pair]),
+                    candidate=float(new.mean[pair]),
+                    difference=float(new.mean[pair] - old.mean[pair]),
+                    baseline_output=decode(first.output),
+                    candidate_output=decode(second.output),
+                    baseline_error=first.error,
+                    candidate_error=second.error,
+                    baseline_run_id=first.key.id,
+                    candidate_run_id=second.key.id,
+                )
+
+
+def moved_pairs(scores: PairedScores, pairs: Indices, *, improved: bool) -> Indices:
+    """Those that improved, or those that regressed, largest first."""
+    gains = differences(scores.baseline.mean[pairs], scores.candidate.mean[pairs]) * scores.sign
+    sizes = gains if improved else -gains
+    return pairs[sizes > 0][np.argsort(-sizes[sizes > 0], kind="stable")]
+
+
+def _runs(
+    side: Stored, ordinals: Indices, scores: SideScores, pairs: list[int], highest: list[bool]
+) -> list[RunRow]:
+    """For each pair, its run with the highest score or the lowest."""
+    wanted = [
+        (int(ordinals[pair]), 1 + int((np.nanargmax if high else np.nanargmin)(scores.runs[pair])))
+        for pair, high in zip(pairs, highest, strict=True)
+    ]
+    query, kept = RunQuery(side.record.id, [ordinal for ordinal, _ in wanted]), set(wanted)
+    found = {
+        place: run
+        for page in run_pages(side.store, query)
+        for run in page
+        if (place := (run.ordinal, run.repetition)) in kept
+    }
+    if len(found) < len(kept):
+        raise NotFoundError(f"The experiment {side.record.name!r} has been deleted.")
+    return [found[place] for place in wanted]

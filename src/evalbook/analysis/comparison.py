@@ -1,0 +1,257 @@
+"""Compares two experiments, and reaches the verdict."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from evalbook.analysis.differences import (
+    Difference,
+    Test,
+    Verdict,
+    allowing_for_outage,
+    judge,
+    measure,
+)
+from evalbook.analysis.groups import SliceName
+from evalbook.analysis.metrics import SUCCEEDED, cost_is_known, default_metrics
+from evalbook.analysis.pairing import PairedScores, Pairing, pair_scores
+from evalbook.analysis.results import Floats, Indices, Results
+from evalbook.analysis.stopping import SHARE_OF_ALPHA
+from evalbook.analysis.summary import latency_percentiles, task_usage
+from evalbook.binding.fingerprint import changed_parts
+from evalbook.records import ExperimentStatus, Usage
+from evalbook.rows.experiments import ExperimentRecord, StopRule
+from evalbook.stats.betting import sequential_test
+from evalbook.stats.means import PairedTest, paired_test
+from evalbook.store.liveness import status_of
+
+_Parts: TypeAlias = dict[SliceName | None, Indices]
+"""The pairs of each slice, or under `None` those of the whole."""
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two experiments, on the examples compared."""
+
+    id: str
+    name: str
+    status: ExperimentStatus
+    finished: bool
+    """Completed, or stopped early by this very comparison."""
+    runs: int
+    failed: int
+    latency_p50: float | None
+    latency_p95: float | None
+    task_usage: Usage
+    cost_per_run: float | None
+    """`None` when a price is unknown or no model call was seen."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    baseline: Side
+    candidate: Side
+    metrics: dict[str, Difference]
+    by: str | None
+    slices: dict[SliceName, "Comparison"]
+    paired: int
+    unpaired: int
+    """Examples that are missing on a side, or whose input or expected value differs."""
+    alpha: float
+    stopped_early: bool
+    """The intervals are then confidence sequences, which allow for the stop."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """The numbers behind a comparison, from which its changed examples are found."""
+
+    pairing: Pairing
+    scores: dict[str, PairedScores]
+    parts: _Parts
+
+
+def stop_rule_between(baseline: ExperimentRecord, candidate: ExperimentRecord) -> StopRule | None:
+    """The rule that stopped the candidate, if it did so against this baseline."""
+    rule = candidate.stop_rule
+    stopped = candidate.stop_reason == "verdict" and candidate.status == ExperimentStatus.STOPPED
+    return rule if stopped and rule and rule.baseline_id == baseline.id else None
+
+
+def compare_results(
+    baseline: Results,
+    candidate: Results,
+    pairing: Pairing,
+    *,
+    metrics: Sequence[str] | None = None,
+    alpha: float = 0.05,
+    order: Sequence[int] | None = None,
+) -> tuple[Comparison, Evidence]:
+    """`order` is that of the candidate's ordinals, if its stop rule ended it."""
+    # The bets took the examples for independent, so they settle nothing about clusters.
+    rule = candidate.record.stop_rule if order is not None and pairing.clusters is None else None
+    pairs = _pairs_run(baseline, candidate, pairing, order if rule else None)
+    names = list(default_metrics(baseline, candidate) if metrics is None else metrics)
+    sides = (baseline, pairing.baseline), (candidate, pairing.candidate)
+    if any(results.runs.failed[ordinals[pairs]].any() for results, ordinals in sides):
+        names.append(SUCCEEDED)
+    scores = {name: pair_scores(baseline, candidate, pairing, name) for name in names}
+    slices = _slices_run(pairing, pairs)
+    judged = _Judge(scores, pairing, alpha, rule).all(pairs, slices)
+
+    def part(name: SliceName | None, pairs: Indices, worse_slice: bool = False) -> Comparison:
+        old = _side(baseline, pairing.baseline[pairs], stopped_early=False)
+        new = _side(candidate, pairing.candidate[pairs], stopped_early=bool(rule))
+        verdict = _overall([each.verdict for each in judged[name].values()], worse_slice)
+        if not (old.finished and new.finished and pairs.size):
+            verdict = "incomplete"
+        return Comparison(
+            verdict, old, new, judged[name], None, {}, pairs.size, 0, alpha, bool(rule), []
+        )
+
+    sliced = {name: part(name, members) for name, members in slices.items() if name is not None}
+    whole = part(None, pairs, any(each.verdict == "worse" for each in sliced.values()))
+    comparison = replace(
+        whole,
+        # What stopped the run settled another question than the one that is asked now.
+        verdict="incomplete" if rule and whole.verdict == "inconclusive" else whole.verdict,
+        by=pairing.by,
+        slices=sliced,
+        unpaired=pairing.unpaired + (0 if rule else len(pairing.candidate) - pairs.size),
+        warnings=list(_warnings(baseline, candidate, scores)),
+    )
+    return comparison, Evidence(pairing, scores, {None: pairs, **slices})
+
+
+@dataclass(frozen=True, slots=True)
+class _Judge:
+    scores: dict[str, PairedScores]
+    pairing: Pairing
+    alpha: float
+    rule: StopRule | None
+
+    def all(self, pairs: Indices, slices: _Parts) -> dict[SliceName | None, dict[str, Difference]]:
+        """The metrics are one family and the slices another, of which only losses count."""
+        if self.rule:
+            level, shares = self.alpha * SHARE_OF_ALPHA, len(self.rule.bounds)
+        else:
+            level, shares = self.alpha / 2 if slices else self.alpha, None
+        whole = self._family({None: pairs}, level, shares, outage=False)
+        return whole | self._family(slices, self.alpha, None, _had_outage(whole[None]))
+
+    def _family(
+        self, parts: _Parts, level: float, shares: int | None, outage: bool
+    ) -> dict[SliceName | None, dict[str, Difference]]:
+        measured = {
+            (part, name): measure(scores, pairs, self._test(name))
+            for part, pairs in parts.items()
+            for name, scores in self.scores.items()
+            if part is None or _applies(scores, pairs)
+        }
+        judged: dict[SliceName | None, dict[str, Difference]] = {part: {} for part in parts}
+        for (part, name), found in judge(measured, level, shares).items():
+            judged[part][name] = found
+        again = {
+            (part, name): measure(
+                self.scores[name], parts[part], self._test(name), successes_only=True
+            )
+            for part, name in measured
+            if name != SUCCEEDED and (outage or _had_outage(judged[part]))
+        }
+        for (part, name), found in judge(again, level, shares).items():
+            judged[part][name] = allowing_for_outage(judged[part][name], found)
+        return judged
+
+    def _test(self, name: str) -> Test:
+        def test(old: Floats, new: Floats, pairs: Indices) -> PairedTest | None:
+            if not self.rule:
+                clusters = self.pairing.clusters
+                return paired_test(
+                    old, new, self.alpha, None if clusters is None else clusters[pairs]
+                )
+            if name not in self.rule.bounds:
+                return None
+            (low, high), seen = self.rule.bounds[name], np.concatenate([old, new])
+            # Rounding may carry a mean of repetitions just past a bound.
+            if np.ptp(seen) > (high - low) * (1 + 1e-9):
+                return None
+            return sequential_test(old, new, max(high - low, float(np.ptp(seen))), self.alpha)
+
+        return test
+
+
+def _had_outage(metrics: dict[str, Difference]) -> bool:
+    return SUCCEEDED in metrics and metrics[SUCCEEDED].verdict == "better"
+
+
+def _applies(scores: PairedScores, pairs: Indices) -> bool:
+    return not all(np.isnan(side.mean[pairs]).all() for side in (scores.baseline, scores.candidate))
+
+
+def _overall(verdicts: list[Verdict], worse_slice: bool) -> Verdict:
+    if worse_slice or "worse" in verdicts:
+        return "worse"
+    if not verdicts or "incomplete" in verdicts:
+        return "incomplete"
+    return "better" if "better" in verdicts else "inconclusive"
+
+
+def _pairs_run(
+    baseline: Results, candidate: Results, pairing: Pairing, order: Sequence[int] | None
+) -> Indices:
+    """The pairs that ran on both sides, in the order in which they count."""
+    old, new = baseline.runs.present[pairing.baseline], candidate.runs.present[pairing.candidate]
+    if order is None:
+        return np.flatnonzero(old.any(axis=1) & new.any(axis=1))
+    pairs = np.flatnonzero(old.any(axis=1) & new.all(axis=1))
+    turns = np.argsort(order)[pairing.candidate[pairs]]
+    return pairs[np.argsort(turns)]
+
+
+def _slices_run(pairing: Pairing, pairs: Indices) -> _Parts:
+    turn = np.full(len(pairing.candidate), -1)
+    turn[pairs] = np.arange(pairs.size)
+    turns = {name: np.sort(turn[members]) for name, members in pairing.slices.items()}
+    return {name: pairs[each[each >= 0]] for name, each in turns.items() if each[-1] >= 0}
+
+
+def _side(results: Results, ordinals: Indices, *, stopped_early: bool) -> Side:
+    record, runs = results.record, results.runs.take(ordinals)
+    status, usage, count = status_of(record), task_usage(runs), int(runs.present.sum())
+    p50, p95, _ = latency_percentiles(runs)
+    return Side(
+        id=record.id,
+        name=record.name,
+        status=status,
+        finished=stopped_early or status == ExperimentStatus.COMPLETED,
+        runs=count,
+        failed=int(runs.failed.sum()),
+        latency_p50=p50,
+        latency_p95=p95,
+        task_usage=usage,
+        cost_per_run=(usage.cost or 0) / count if cost_is_known(runs) else None,
+    )
+
+
+def _warnings(baseline: Results, candidate: Results, names: Iterable[str]) -> Iterable[str]:
+    if baseline.record.id == candidate.record.id:
+        yield "Both sides are the same experiment."
+    versions = [side.record.selection.version_id for side in (baseline, candidate)]
+    if versions[0] != versions[1]:
+        yield f"The two sides used different dataset versions, {versions[0]} and {versions[1]}."
+    for name in names:
+        if name not in baseline.metrics or name not in candidate.metrics:
+            continue
+        old, new = baseline.metrics[name].evaluator, candidate.metrics[name].evaluator
+        if changed := changed_parts(old.code.fingerprint, new.code.fingerprint):
+            yield (
+                f"The two sides used different code for the evaluator {name!r} (the "
+                f"{', the '.join(changed)}), so a difference may be the evaluator's. "
+                "Score both with one version, by evaluate_experiment."
+            )
+        if old.direction != new.direction:
+            yield f"Only one side declares that {name!r} is minimised. Both are read that way."

@@ -1,0 +1,213 @@
+"""Holds an experiment to its limits and its baseline, and finds every reason why it fails."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from evalbook.analysis.comparison import Comparison
+from evalbook.analysis.differences import Difference, Gap, gain
+from evalbook.analysis.metrics import COST, grid_of, never_scored
+from evalbook.analysis.results import Flags, Results, example_means
+from evalbook.records import ExperimentStatus
+from evalbook.stats.tests import least_p
+from evalbook.store.liveness import status_of
+
+GAPS: dict[Gap, str] = {
+    "baseline_lacks": "the baseline has no score for it",
+    "candidate_lacks": "the candidate has no score for it where the baseline has one",
+    "baseline_unscored": "the baseline left clearly more examples unscored, so the rest are no "
+    "fair sample",
+    "candidate_unscored": "the candidate left clearly more examples unscored, so the rest are no "
+    "fair sample",
+    "untestable": "the early stop did not bet on it; resume the experiment to test it",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    minimum: Mapping[str, float]
+    maximum: Mapping[str, float]
+    margin: Mapping[str, float]
+    max_errors: int
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One condition of a check, and how it came out."""
+
+    name: str
+    passed: bool
+    message: str
+    broken: bool = False
+    """It failed for want of a sound measurement, not for a bad score."""
+
+
+def examine(results: Results, limits: Limits, comparison: Comparison | None) -> list[Finding]:
+    stopped_early = bool(comparison and comparison.stopped_early)
+    findings = [_finished(results, stopped_early), _errors(results, limits), _scored(results)]
+    if not stopped_early:
+        findings += _unscored(results)
+    findings += (_limit(results, *each, "minimum") for each in limits.minimum.items())
+    findings += (_limit(results, *each, "maximum") for each in limits.maximum.items())
+    if comparison:
+        findings += _against_baseline(comparison, limits.margin)
+    return findings
+
+
+def _sound(name: str, passed: bool, message: str) -> Finding:
+    return Finding(name, passed, message, broken=not passed)
+
+
+def _finished(results: Results, stopped_early: bool) -> Finding:
+    if stopped_early:
+        return Finding("finished", True, "The experiment stopped early, with its verdict.")
+    if (status := status_of(results.record)) == ExperimentStatus.COMPLETED:
+        return Finding("finished", True, "The experiment is finished.")
+    runs = f"{results.runs.present.sum():,} of {results.record.planned_runs:,} runs"
+    advice = "Wait for it." if status == ExperimentStatus.RUNNING else "Resume it."
+    message = f"The experiment is unfinished: {status.lower()}, with {runs}. {advice}"
+    return _sound("finished", False, message)
+
+
+def _errors(results: Results, limits: Limits) -> Finding:
+    # An evaluator's one error shows under each of the names that it gives.
+    calls: dict[str, Flags] = {}
+    for grid in results.metrics.values():
+        evaluator = grid.evaluator.code.name
+        calls[evaluator] = grid.errored | calls.get(evaluator, False)
+    totals = {each.evaluator for each in results.record.totals.values() if each.error}
+    tasks = int(results.runs.failed.sum())
+    evaluations = sum(int(errored.sum()) for errored in calls.values()) + len(totals)
+    message = (
+        f"Failed tasks: {tasks:,}. Failed evaluations: {evaluations:,}. "
+        f"max_errors allows {limits.max_errors:,}."
+    )
+    return _sound("errors", tasks + evaluations <= limits.max_errors, message)
+
+
+def _scored(results: Results) -> Finding:
+    totals = [each.result for each in results.record.totals.values() if each.result]
+    scored = any(grid.has_scores for grid in results.metrics.values())
+    scored = scored or any(each.score is not None for each in totals)
+    return _sound("scored", scored, f"The experiment has {'' if scored else 'no '}scores.")
+
+
+def _unscored(results: Results) -> Iterator[Finding]:
+    for name, grid in results.metrics.items():
+        if count := int(never_scored(grid, results.runs).sum()):
+            message = (
+                f"{name!r} was never run on {count:,} of {results.runs.present.sum():,} runs. "
+                "Score them with evaluate_experiment."
+            )
+            yield _sound(f"{name} scored every run", False, message)
+
+
+def _limit(results: Results, name: str, limit: float, kind: str) -> Finding:
+    title = f"{name} {'>=' if kind == 'minimum' else '<='} {limit:g}"
+    value, basis = _value(results, name)
+    if results.record.stop_reason == "verdict":
+        value, basis = None, "an early stop leaves a biased mean. Resume the experiment"
+    if value is None:
+        return _sound(title, False, f"{name!r} is unknown, so its {kind} is not met: {basis}.")
+    within = value >= limit if kind == "minimum" else value <= limit
+    passed = within or math.isclose(value, limit, rel_tol=1e-12)
+    relation = "which meets" if passed else "below" if kind == "minimum" else "above"
+    shown = f"{value:.4g}" if passed or float(f"{value:.4g}") != limit else repr(value)
+    return Finding(
+        title, passed, f"{name!r} is {shown}, {relation} its {kind} of {limit:g} ({basis})."
+    )
+
+
+def _value(results: Results, name: str) -> tuple[float | None, str]:
+    """A metric's mean or a summary evaluator's score, and what it rests on or why there is none."""
+    grid = grid_of(results, name)
+    if grid is None and name == COST:
+        if np.nansum(results.runs.model_calls):
+            return None, "a model's price is unknown. Run with prices="
+        return None, "no model call was seen. Instrument the model's client"
+    if grid is None:
+        result = results.record.totals[name].result
+        score = result.score if result else None
+        return score, "from a summary evaluator" + (" that gave no score" if score is None else "")
+    means = example_means(grid.counting_failures(grid.worst_score()))
+    counts = f"{grid.scored.sum():,} of {results.runs.present.sum():,} runs scored"
+    if failed := int(grid.failed.sum()):
+        counts += f", and {failed:,} failed and took the worst score"
+    return (float(np.nanmean(means)) if grid.has_scores else None), counts
+
+
+def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> Iterator[Finding]:
+    baseline = comparison.baseline
+    if not baseline.finished:
+        message = f"The baseline {baseline.name!r} is unfinished: {baseline.status.lower()}."
+        yield _sound("baseline finished", False, message)
+    if not comparison.paired:
+        message = "No example has the same id, input and expected value on both sides."
+        yield _sound("examples paired", False, message)
+        return
+    findings = [
+        _metric(name, found, margins.get(name), comparison.alpha)
+        for name, found in comparison.metrics.items()
+    ]
+    for value, part in comparison.slices.items():
+        for name, found in part.metrics.items():
+            if found.verdict == "worse" and _loss(found) > margins.get(name, 0):
+                where = f"where {comparison.by} is {value!r}"
+                message = f"{name!r} is worse than the baseline {where}: {_move(found)}."
+                findings.append(Finding(f"{name} {where}", False, message))
+    yield from findings
+    explained = not (baseline.finished and comparison.candidate.finished)
+    if comparison.verdict == "incomplete" and not explained and all(f.passed for f in findings):
+        message = (
+            "The early stop did not settle these metrics. Resume the experiment."
+            if comparison.metrics
+            else "The baseline has no scores to compare with."
+        )
+        yield _sound("verdict", False, message)
+
+
+def _metric(name: str, found: Difference, margin: float | None, alpha: float) -> Finding:
+    title = f"{name} against the baseline"
+    if found.verdict == "worse" and margin is None:
+        return Finding(title, False, f"{name!r} is worse than the baseline: {_move(found)}.")
+    if found.gap:
+        return _sound(title, False, f"{name!r} cannot be compared: {GAPS[found.gap]}.")
+    if margin is None:
+        state = "better" if found.verdict == "better" else "not clearly worse"
+        return Finding(title, True, f"{name!r} is {state} than the baseline: {_move(found)}.")
+    views = [each for each in (found, found.where_both_succeeded) if each and each.n]
+    loss = max(_possible_loss(each, alpha) for each in views)
+    if math.isinf(loss):
+        message = f"{name!r} has too few examples to rule out a loss above its margin, {margin:g}."
+        return _sound(title, False, message)
+    relation = "within" if loss <= margin else "more than"
+    message = (
+        f"{name!r} may have lost up to {max(loss, 0):.3g}, {relation} its margin of {margin:g}: "
+        f"{_move(found)}."
+    )
+    return Finding(title, loss <= margin, message)
+
+
+def _possible_loss(found: Difference, alpha: float) -> float:
+    if found.interval:
+        return max(-gain(found, end) for end in found.interval)
+    # Every example moved alike, which is evidence only if there are enough of them.
+    return -gain(found, found.difference or 0) if least_p(found.units) <= alpha else math.inf
+
+
+def _loss(found: Difference) -> float:
+    views = filter(None, (found, found.where_both_succeeded))
+    return max(-gain(each, each.difference or 0) for each in views)
+
+
+def _move(found: Difference) -> str:
+    where, hidden = "", found.where_both_succeeded
+    if hidden and hidden.verdict == "worse":
+        found, where = hidden, " where both sides' tasks succeeded"
+    interval = " [{:+.3g}, {:+.3g}]".format(*found.interval) if found.interval else ""
+    return (
+        f"{found.baseline:.3g} to {found.candidate:.3g}{where}, a change of "
+        f"{found.difference:+.3g}{interval} on {found.n:,} examples"
+    )

@@ -1,0 +1,70 @@
+"""The metrics that can decide: the evaluators' own, and the three that are built in."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from evalbook.analysis.results import Flags, Floats, Results, RunGrid, ScoreGrid
+from evalbook.errors import UsageError, suggest
+from evalbook.rows.experiments import BUILT_IN_METRICS, Code, EvaluatorRecord
+
+SUCCEEDED, LATENCY, COST = BUILT_IN_METRICS
+
+
+def grid_of(results: Results, name: str) -> ScoreGrid | None:
+    """`None` when the experiment lacks the metric."""
+    runs = results.runs
+    if name == SUCCEEDED:
+        settings = EvaluatorRecord(Code(name), bounds=(0, 1))
+        return _built_in(settings, runs.present, runs.succeeded.astype(float))
+    settings = EvaluatorRecord(Code(name), direction="minimize")
+    if name == LATENCY:
+        return _built_in(settings, runs.succeeded, runs.latency)
+    if name == COST:
+        return _built_in(settings, runs.present, runs.cost) if cost_is_known(runs) else None
+    return results.metrics.get(name)
+
+
+def cost_is_known(runs: RunGrid) -> bool:
+    """Without a model call, the likelier cause is a client that is not traced, not a free task."""
+    return bool(np.nansum(runs.model_calls)) and not np.isnan(runs.cost[runs.present]).any()
+
+
+def never_scored(grid: ScoreGrid, runs: RunGrid) -> Flags:
+    """The runs that the evaluator should have been called on, and was not."""
+    return runs.succeeded & ~grid.reached & (not grid.by_people)
+
+
+def default_metrics(baseline: Results, candidate: Results | None = None) -> list[str]:
+    """Every evaluator of the baseline that gives scores."""
+    names = []
+    for name, grid in baseline.metrics.items():
+        other = candidate.metrics.get(name) if candidate else None
+        if grid.has_scores:
+            decides = True
+        elif grid.scored.any() or (other and not other.gives_scores):
+            decides = False  # It gives labels alone.
+        else:  # It broke or never ran, and must be missed, unless it had nothing to say.
+            decides = bool(grid.errored.any() or not grid.skipped.any())
+        if decides and not grid.by_people:
+            names.append(name)
+    return names
+
+
+def require_metrics(option: str, names: Iterable[str], *sides: Results) -> None:
+    """Refuse a name that no side has, or that has no scores to give."""
+    known = dict.fromkeys([*(name for side in sides for name in side.metrics), *BUILT_IN_METRICS])
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{option} names {name!r}, which is no metric. {suggest(name, known)}")
+        grids = [side.metrics[name] for side in sides if name in side.metrics]
+        if grids and not any(grid.gives_scores for grid in grids):
+            raise UsageError(
+                f"{option} names {name!r}, which gives labels and no scores. "
+                "Have its evaluator return a number or a bool."
+            )
+
+
+def _built_in(settings: EvaluatorRecord, scored: Flags, values: Floats) -> ScoreGrid:
+    none, labels = np.zeros_like(scored), np.full(scored.shape, None)
+    return ScoreGrid(settings, scored, none, none, none, np.where(scored, values, np.nan), labels)

@@ -1,0 +1,284 @@
+"""Comparing experiments, and gating on them."""
+
+import logging
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass
+from typing import Any, NamedTuple
+
+from rich.console import RenderableType
+
+from evalbook.analysis import comparison as analysis
+from evalbook.analysis.changes import Change, Changes, Stored, moved_pairs
+from evalbook.analysis.differences import Difference
+from evalbook.analysis.gate import Finding, Limits, examine
+from evalbook.analysis.groups import SliceName
+from evalbook.analysis.metrics import default_metrics, require_metrics
+from evalbook.analysis.pairing import pair_examples
+from evalbook.analysis.results import Results, load_results
+from evalbook.analysis.summary import Outlines
+from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
+from evalbook.api.experiments import ExperimentLike, find_experiment
+from evalbook.engine.jobs import shuffled
+from evalbook.engine.options import require_count
+from evalbook.errors import CheckFailed, UsageError, suggest
+from evalbook.jsonable import Json, to_json
+from evalbook.records import ExperimentInfo
+from evalbook.report import comparison_words as wording
+from evalbook.report.comparison import show_comparison
+from evalbook.report.markdown import comparison_markdown
+from evalbook.report.terminal import plain
+from evalbook.report.words import printable
+
+__all__ = ["Comparison", "Difference", "check", "compare"]
+
+
+class _Source(NamedTuple):
+    baseline: Stored
+    candidate: Stored
+    evidence: analysis.Evidence
+    part: SliceName | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(analysis.Comparison):
+    """A verdict with its evidence. Printed, it opens with the verdict in one sentence."""
+
+    slices: dict[SliceName, "Comparison"]  # type: ignore[assignment]
+    source: InitVar[_Source]
+
+    def __post_init__(self, source: _Source) -> None:
+        self._source: _Source
+        object.__setattr__(self, "_source", source)
+
+    def regressions(self, metric: str) -> Sequence[Change]:
+        """The examples that got worse, largest first, each with both outputs."""
+        return self._changes(metric, improved=False)
+
+    def improvements(self, metric: str) -> Sequence[Change]:
+        """The examples that got better, largest first, each with both outputs."""
+        return self._changes(metric, improved=True)
+
+    def to_markdown(self) -> str:
+        """The printed form, for a pull-request comment."""
+        return comparison_markdown(self, worst_regressions(self))
+
+    def to_dict(self) -> dict[str, Json]:
+        """Every field as strict JSON, and the opening sentence as `headline`."""
+        return {"headline": wording.headline(self), **to_json(self, "comparison")}
+
+    def __rich__(self) -> RenderableType:
+        return show_comparison(self, worst_regressions(self))
+
+    def __repr__(self) -> str:
+        return plain(self)
+
+    def _changes(self, metric: str, *, improved: bool) -> Changes:
+        baseline, candidate, evidence, part = self._source
+        if metric not in evidence.scores:
+            raise UsageError(
+                f"{metric!r} was not compared. {suggest(str(metric), evidence.scores)}"
+            )
+        scores = evidence.scores[metric]
+        pairs = moved_pairs(scores, evidence.parts[part], improved=improved)
+        return Changes(baseline, candidate, evidence.pairing, scores, pairs)
+
+
+class Checked(NamedTuple):
+    """The outcome of a check, passed or not."""
+
+    name: str
+    findings: list[Finding]
+    comparison: Comparison | None
+
+    @property
+    def reasons(self) -> list[str]:
+        return [each.message for each in self.findings if not each.passed]
+
+
+def compare(
+    baseline: ExperimentLike,
+    candidate: ExperimentLike,
+    *,
+    metrics: Iterable[str] | None = None,
+    by: str | None = None,
+    cluster: str | None = None,
+    alpha: float = 0.05,
+    client: ClientLike = None,
+) -> Comparison:
+    """Say whether the candidate is better or worse than the baseline, or that it cannot be told.
+
+    `metrics` names those that decide. `by` names a metadata key whose slices are judged too, and
+    `cluster` one that groups examples which are not independent. Equally good systems are called
+    better or worse at most `alpha` of the time.
+
+    >>> def correct(output, expected):
+    ...     return output == expected
+    >>> examples = [{"input": word, "expected": word.upper()} for word in "abcdefgh"]
+    >>> old = run_experiment(examples, str.lower, [correct], progress=False)
+    >>> new = run_experiment(examples, str.upper, [correct], progress=False)
+    >>> compare(old, new).verdict
+    'better'
+    """
+    new = locate(candidate, client, beside=baseline)
+    old = locate(baseline, client, beside=candidate, other_than=new.record.id)
+    return compare_stored(old, new, metrics=metrics, by=by, cluster=cluster, alpha=alpha)
+
+
+def check(
+    experiment: ExperimentLike,
+    *,
+    minimum: Mapping[str, float] | None = None,
+    maximum: Mapping[str, float] | None = None,
+    max_errors: int = 0,
+    baseline: ExperimentLike | None = None,
+    margin: Mapping[str, float] | None = None,
+    metrics: Iterable[str] | None = None,
+    by: str | None = None,
+    cluster: str | None = None,
+    alpha: float = 0.05,
+    client: ClientLike = None,
+) -> Comparison | None:
+    """Raise `CheckFailed`, with every reason, unless the experiment is sound and good enough.
+
+    It must be finished and scored, keep its means within `minimum` and `maximum`, and be neither
+    worse than `baseline` nor incomplete. `margin` is the largest loss, in a metric's own units,
+    that its interval may allow. Returns the comparison, if there is a baseline.
+
+    >>> experiment = run_experiment([{"input": "abc"}], str.upper, [len], progress=False)
+    >>> check(experiment, minimum={"len": 3})
+    """
+    checked = run_check(**locals())
+    __tracebackhide__ = True  # pytest then points at the caller's line.
+    comparison = checked.comparison
+    if checked.reasons:
+        lines = [wording.check_headline(checked.name, checked.findings)]
+        lines += (printable(f"- {reason}") for reason in checked.reasons)
+        raise CheckFailed(
+            "\n".join(lines + [f"\n{comparison}"] * bool(comparison)), checked.reasons
+        )
+    for warning in comparison.warnings if comparison else ():
+        logging.getLogger("evalbook").warning(warning)
+    return comparison
+
+
+def run_check(
+    experiment: ExperimentLike,
+    *,
+    minimum: object,
+    maximum: object,
+    max_errors: int,
+    baseline: ExperimentLike | None,
+    margin: object,
+    client: ClientLike,
+    **options: Any,
+) -> Checked:
+    """`check` without the raising. `options` are those of `compare`."""
+    require_count("max_errors", max_errors, least=0)
+    _require_alpha(options["alpha"])
+    limits = Limits(
+        minimum=_read_limits("minimum", minimum),
+        maximum=_read_limits("maximum", maximum),
+        margin=_read_limits("margin", margin),
+        max_errors=max_errors,
+    )
+    if any(each < 0 for each in limits.margin.values()):
+        raise UsageError("A margin is the size of the loss to allow, so it cannot be negative.")
+    for name in ("margin", "metrics", "by", "cluster") if baseline is None else ():
+        if {"margin": limits.margin or None, **options}[name] is not None:
+            raise UsageError(f"{name} applies to a comparison. Pass a baseline too.")
+
+    new = locate(experiment, client, beside=baseline)
+    results, comparison = load_results(*new), None
+    for name, named in (("minimum", limits.minimum), ("maximum", limits.maximum)):
+        require_metrics(name, (each for each in named if each not in new.record.totals), results)
+    if baseline is not None:
+        old = locate(baseline, client, beside=experiment, other_than=new.record.id)
+        comparison = compare_stored(old, new, loaded=results, margins=limits.margin, **options)
+    return Checked(new.record.name, examine(results, limits, comparison), comparison)
+
+
+def locate(
+    experiment: ExperimentLike, client: ClientLike, *, beside: object, other_than: str | None = None
+) -> Stored:
+    """An object is read from its own store. A name is sought at `client`, else `beside`'s store."""
+    if isinstance(experiment, ExperimentInfo) and hasattr(experiment, "_client"):
+        client = None
+    elif client is None and not isinstance(home := client_for(None, beside), ScratchClient):
+        client = home
+    found, record = find_experiment(experiment, client, other_than=other_than)
+    return Stored(store_of(found), record)
+
+
+def compare_stored(
+    old: Stored,
+    new: Stored,
+    *,
+    metrics: Iterable[str] | None = None,
+    by: str | None = None,
+    cluster: str | None = None,
+    alpha: float = 0.05,
+    loaded: Results | None = None,
+    margins: Iterable[str] = (),
+) -> Comparison:
+    """`loaded` spares reading the candidate again. A metric with a margin is compared too."""
+    _require_alpha(alpha)
+    names = None if metrics is None else _read_names(metrics)
+    baseline, candidate = load_results(*old), loaded or load_results(*new)
+    require_metrics("metrics", names or (), baseline, candidate)
+    require_metrics("margin", margins, baseline, candidate)
+    names = [*(names or default_metrics(baseline, candidate)), *margins]
+    first, second = (Outlines(store, record.selection) for store, record in (old, new))
+    pairing = pair_examples(first, second, new.record.example_count, by, cluster)
+    rule = analysis.stop_rule_between(old.record, new.record)
+    order = shuffled(new.record.example_count, rule.seed) if rule else None
+    found, evidence = analysis.compare_results(
+        baseline, candidate, pairing, metrics=names, alpha=float(alpha), order=order
+    )
+    return _with_source(found, _Source(old, new, evidence))
+
+
+def worst_regressions(comparison: Comparison) -> list[wording.Regressions]:
+    def read(part: SliceName | None, metric: str) -> Sequence[Change]:
+        return (comparison if part is None else comparison.slices[part]).regressions(metric)
+
+    return wording.worst_regressions(comparison, read)
+
+
+def _with_source(found: analysis.Comparison, source: _Source) -> Comparison:
+    slices = {
+        name: _with_source(part, source._replace(part=name)) for name, part in found.slices.items()
+    }
+    return Comparison(**dict(vars(found), slices=slices, source=source))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _require_alpha(alpha: float) -> None:
+    if not (_is_number(alpha) and 1e-12 <= alpha < 1):
+        raise UsageError(f"alpha must be a number between 0 and 1, such as 0.05, not {alpha!r}.")
+
+
+def _read_names(metrics: object) -> list[str]:
+    names = (
+        [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else [*metrics]
+    )
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"metrics must be a list of one or more names, not {metrics!r}.")
+    return list(map(str, names))
+
+
+def _read_limits(option: str, limits: object) -> dict[str, float]:
+    if limits is None:
+        return {}
+    if not isinstance(limits, Mapping) or not all(
+        isinstance(name, str) and _is_number(limit) for name, limit in limits.items()
+    ):
+        raise UsageError(
+            f"{option} must give each metric a finite number, as in {{'correct': 0.1}}, "
+            f"not {limits!r}."
+        )
+    return {name: float(limit) for name, limit in limits.items()}

@@ -1,0 +1,116 @@
+"""`evalbook compare` and `check`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evalbook.api import deciding
+from evalbook.cli.common import Command, client_option, json_option, options, show, show_json
+from evalbook.errors import UsageError
+from evalbook.report.comparison import show_findings
+from evalbook.report.junit import junit_xml
+from evalbook.report.markdown import findings_markdown
+
+
+def _limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    limits: dict[str, float] = {}
+    for each in given:
+        name, _, number = each.rpartition("=")
+        try:
+            limit = float(number if name else "")
+        except ValueError:
+            raise click.BadParameter(f"{each!r} is not METRIC=NUMBER, as in correct=0.8.") from None
+        if limits.setdefault(name, limit) is not limit:
+            raise click.BadParameter(f"{name!r} is given twice. Keep one.")
+    return limits
+
+
+def _limit_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar="METRIC=X", callback=_limits, help=help)
+
+
+_comparison_options = options(
+    click.option(
+        "--metric",
+        "--metrics",
+        "metrics",
+        multiple=True,
+        metavar="NAME",
+        callback=lambda context, option, names: names or None,
+        help="A metric that decides. May repeat. [default: the baseline's evaluators]",
+    ),
+    click.option("--by", metavar="KEY", help="Also judge each slice of this metadata key."),
+    click.option("--cluster", metavar="KEY", help="The metadata key that groups related examples."),
+    click.option("--alpha", default=0.05, show_default=True, help="The rate of false verdicts."),
+    click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment."),
+    json_option,
+    client_option,
+)
+
+
+@click.command()
+@click.argument("baseline")
+@click.argument("candidate")
+@_comparison_options
+def compare(baseline: str, candidate: str, as_json: bool, markdown: bool, **arguments: Any) -> None:
+    """Say whether CANDIDATE is better or worse than BASELINE. Each is an id, name or .db file.
+
+    Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
+    """
+    _require_one_format(as_json, markdown)
+    comparison = deciding.compare(baseline, candidate, **arguments)
+    if as_json:
+        show_json(comparison.to_dict())
+    elif markdown:
+        click.echo(comparison.to_markdown(), nl=False)
+    else:
+        show(comparison)
+
+
+@click.command()
+@click.argument("experiment")
+@_limit_option("--min", "--minimum", "minimum", help="The lowest mean to accept. May repeat.")
+@_limit_option("--max", "--maximum", "maximum", help="The highest mean to accept. May repeat.")
+@click.option("--max-errors", default=0, help="How many tasks and evaluations may fail.")
+@click.option("--baseline", metavar="EXPERIMENT", help="Fail if worse than this, or incomplete.")
+@_limit_option("--margin", help="The largest loss that the interval may allow. May repeat.")
+@click.option(
+    "--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML."
+)
+@_comparison_options
+def check(
+    experiment: str, junit: Path | None, as_json: bool, markdown: bool, **arguments: Any
+) -> None:
+    """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
+    _require_one_format(as_json, markdown)
+    checked = deciding.run_check(experiment, **arguments)
+    name, findings, comparison = checked
+    if as_json:
+        outcome = {"passed": not checked.reasons, "reasons": checked.reasons, "findings": findings}
+        show_json(outcome | {"comparison": comparison.to_dict() if comparison else None})
+    elif markdown:
+        below = f"\n{comparison.to_markdown()}" if comparison else ""
+        click.echo(findings_markdown(name, findings) + below, nl=False)
+    else:
+        show(show_findings(name, findings))
+        if comparison:
+            show("", comparison)
+    if junit:
+        _write(junit, junit_xml(name, findings))
+    if checked.reasons:
+        raise click.exceptions.Exit(1)
+
+
+def _require_one_format(as_json: bool, markdown: bool) -> None:
+    if as_json and markdown:
+        raise click.UsageError("Choose --json or --markdown, not both.")
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None

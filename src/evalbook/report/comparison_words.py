@@ -1,0 +1,280 @@
+"""A comparison as plain sentences and table cells. Each medium escapes them in its own way."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from evalbook.analysis.changes import Change
+from evalbook.analysis.comparison import Comparison, Side
+from evalbook.analysis.differences import Difference
+from evalbook.analysis.gate import GAPS, Finding
+from evalbook.analysis.groups import SliceName
+from evalbook.analysis.metrics import COST, LATENCY, SUCCEEDED
+from evalbook.records import Usage
+from evalbook.report import words
+
+MAX_SLICE_ROWS = 30
+_MAX_NAMED = 3
+_MAX_REGRESSIONS = 5
+_FEW_EXAMPLES = 100
+_URGENCY = ("worse", "incomplete", "better", "inconclusive")
+
+
+class Cells(NamedTuple):
+    """A table. A heading that starts with `>` is aligned right."""
+
+    headings: Sequence[str]
+    rows: list[Sequence[str]]
+
+
+class Regressions(NamedTuple):
+    title: str
+    changes: list[Change]
+
+
+def headline(comparison: Comparison) -> str:
+    """The verdict and its ground, in one sentence."""
+    old, new = side_names(comparison)
+    if comparison.verdict == "incomplete":
+        return f"Incomplete: {new} cannot be judged against {old}, because {_gap(comparison)}."
+    examples = words.count(comparison.paired, "example")
+    if comparison.verdict == "inconclusive":
+        if not any(each.improved or each.regressed for each in comparison.metrics.values()):
+            return f"Inconclusive: {new} scored the same as {old} on all of {examples}."
+        return (
+            f"Inconclusive: on {examples}, the difference between {new} and {old} could be chance."
+        )
+    moves = _moves(comparison, comparison.verdict)
+    if comparison.verdict == "better":
+        return f"Better: {new} beats {old} on {examples}, as {_listed(moves)}."
+    for value, part in comparison.slices.items() if not moves else ():
+        where = f"where {_name(comparison.by)} is {_name(value)}"
+        moves += (f"{move} {where}" for move in _moves(part, "worse"))
+    gains = _moves(comparison, "better")
+    although = f", although overall {_listed(gains)}" if gains else ""
+    return f"Worse: {new} falls behind {old} on {examples}, as {_listed(moves)}{although}."
+
+
+def side_names(comparison: Comparison) -> tuple[str, str]:
+    old, new = comparison.baseline, comparison.candidate
+    if old.name == new.name:
+        return f"{_name(old.name)} ({old.id})", f"{_name(new.name)} ({new.id})"
+    return _name(old.name), _name(new.name)
+
+
+def notes(comparison: Comparison) -> list[str]:
+    """What the tables do not say: what is left out, and what could have been found."""
+    lines = [f"Warning: {warning}" for warning in comparison.warnings]
+    if comparison.unpaired:
+        lines.append(
+            f"Left out: {words.count(comparison.unpaired, 'example')} that a side lacks, or whose "
+            "input or expected value differs."
+        )
+    if comparison.stopped_early:
+        lines.append(
+            f"Stopped early, after {words.count(comparison.paired, 'example')}. The gap seen at a "
+            "stop tends to be too large, so go by the interval, a confidence sequence."
+        )
+    for name, found in comparison.metrics.items() if comparison.paired else ():
+        lines += (f"On {_name(name)}, {note}." for note in metric_notes(name, found))
+    if (hidden := len(_slice_differences(comparison)) - MAX_SLICE_ROWS) > 0:
+        lines.append(f"Not shown: {words.count(hidden, 'more row')} of slices. The worst are.")
+    return lines
+
+
+def metric_notes(name: str, found: Difference) -> Iterator[str]:
+    if found.gap:
+        yield f"there is no fair test: {GAPS[found.gap]}"
+    if not found.n:
+        return
+    if found.unscored:
+        yield f"a side has no score for {words.count(found.unscored, 'example')}, left out"
+    if (hidden := found.where_both_succeeded) and hidden.verdict == "worse":
+        yield (
+            "the baseline's failures hide a loss: where both sides succeeded, the change is "
+            f"{_change(name, hidden.difference)} {_interval(name, hidden)}"
+        )
+    if found.verdict == "inconclusive":
+        yield from _reach(name, found)
+    if found.method in ("paired t", "clustered t"):
+        unit = "examples" if found.method == "paired t" else "clusters"
+        if found.interval is None:
+            yield f"the {unit} show no spread in their differences, so there is no interval"
+        elif found.units < _FEW_EXAMPLES:
+            yield f"the interval rests on {found.units} {unit}, and may be too narrow"
+
+
+def metric_table(comparison: Comparison) -> Cells:
+    rows: list[Sequence[str]] = [_row(*each) for each in comparison.metrics.items()]
+    return Cells(_headings(comparison), rows)
+
+
+def slice_table(comparison: Comparison) -> Cells:
+    """The worst first."""
+    shown = _slice_differences(comparison)[:MAX_SLICE_ROWS]
+    rows: list[Sequence[str]] = [(_name(value), *_row(name, found)) for value, name, found in shown]
+    return Cells((f"by {_name(comparison.by)}", *_headings(comparison)), rows)
+
+
+def side_table(comparison: Comparison) -> Cells:
+    """Failures, latency and cost, side by side."""
+    sides = {"baseline": comparison.baseline, "candidate": comparison.candidate}
+    headings = ["tasks", ">failed", ">median latency", ">95th percentile"]
+    spent = any(side.task_usage != Usage() for side in sides.values())
+    headings += [">tokens in", ">tokens out", ">cost a run"] * spent
+    return Cells(headings, [(role, *_side_cells(side, spent)) for role, side in sides.items()])
+
+
+def worst_regressions(
+    comparison: Comparison, read: Callable[[SliceName | None, str], Sequence[Change]]
+) -> list[Regressions]:
+    """Of what is worse, or else of the first metric with any. `read` takes a slice and a metric."""
+    whole = [(None, name, found) for name, found in comparison.metrics.items()]
+    places = [each for each in whole + _slice_differences(comparison) if each[2].regressed]
+    worse = [each for each in places if each[2].verdict == "worse"]
+    chosen = [each for each in worse if each[0] is None] or worse or places[:1]
+    found = []
+    for value, name, difference in chosen[:_MAX_NAMED]:
+        changes = list(read(value, name)[:_MAX_REGRESSIONS])
+        where = "" if value is None else f" where {_name(comparison.by)} is {_name(value)}"
+        counts = f"{len(changes)} of {difference.regressed:,}"
+        found.append(Regressions(f"Worst regressions in {_name(name)}{where} ({counts})", changes))
+    return found
+
+
+def change_table(changes: Sequence[Change], width: int) -> Cells:
+    rows: list[Sequence[str]] = [
+        (
+            words.brief(each.example.id, 20),
+            words.brief(each.example.input, width),
+            words.brief(each.example.output, width),
+            words.brief(each.baseline_error or each.baseline_output, width),
+            words.brief(each.candidate_error or each.candidate_output, width),
+            f"{each.baseline:.3g} → {each.candidate:.3g}",
+        )
+        for each in changes
+    ]
+    return Cells(("example", "input", "expected", "baseline", "candidate", ">score"), rows)
+
+
+def check_headline(name: str, findings: Sequence[Finding]) -> str:
+    if failed := sum(not each.passed for each in findings):
+        return f"Check failed: {_name(name)} misses {failed} of {len(findings)} conditions."
+    return f"Check passed: {_name(name)} meets all {len(findings)} conditions."
+
+
+def outcome(finding: Finding) -> str:
+    return "passed" if finding.passed else "broken" if finding.broken else "failed"
+
+
+def amount(metric: str, value: float | None) -> str:
+    """A value in the metric's own units."""
+    if value is not None and metric in (LATENCY, COST):
+        show = words.duration if metric == LATENCY else words.dollars
+        return "-" * (value < 0) + show(abs(value))
+    return words.number(value)
+
+
+def _name(value: object) -> str:
+    return words.brief(value, 40)
+
+
+def _listed(phrases: list[str]) -> str:
+    shown = phrases[:_MAX_NAMED]
+    shown += [f"{len(phrases) - len(shown)} more did likewise"] * (len(phrases) > len(shown))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _moves(comparison: Comparison, verdict: str) -> list[str]:
+    moves = []
+    for name, found in comparison.metrics.items():
+        if found.verdict != verdict:
+            continue
+        where, hidden = "", found.where_both_succeeded
+        if hidden and hidden.verdict == "worse":
+            found, where = hidden, " on the tasks that both completed"
+        subject = "the share of tasks that succeed" if name == SUCCEEDED else _name(name)
+        verb = "rose" if (found.difference or 0) > 0 else "fell"
+        old, new = amount(name, found.baseline), amount(name, found.candidate)
+        moves.append(f"{subject} {verb} from {old} to {new}{where}")
+    return moves
+
+
+def _gap(comparison: Comparison) -> str:
+    for role, side in (("candidate", comparison.candidate), ("baseline", comparison.baseline)):
+        if not side.finished:
+            return f"the {role} is unfinished ({side.status.lower()})"
+    if not comparison.paired:
+        return "no example has the same id, input and expected value on both sides"
+    for name, found in comparison.metrics.items():
+        if found.gap:
+            return f"{_name(name)} has no fair test: {GAPS[found.gap]}"
+    if comparison.metrics:
+        return "the candidate stopped early, before this was settled"
+    return "the baseline has no scores"
+
+
+def _reach(name: str, found: Difference) -> Iterator[str]:
+    changed = found.improved + found.regressed
+    if not changed:
+        yield "no example changed"
+    elif found.too_small:
+        yield f"only {words.count(changed, 'example')} changed, which is too few to tell"
+    if found.detectable:
+        reach = (
+            f"{words.count(found.n, 'example')} can find a change of about "
+            f"{amount(name, found.detectable)}"
+        )
+        if found.examples_needed:
+            about = max(found.n + 1, int(float(f"{found.examples_needed:.2g}")))
+            reach += f"; the observed {_change(name, found.difference)} would need about {about:,}"
+        yield reach
+
+
+def _change(metric: str, value: float | None) -> str:
+    return "+" * bool(value and value > 0) + amount(metric, value)
+
+
+def _interval(metric: str, found: Difference) -> str:
+    ends = found.interval
+    return f"[{_change(metric, ends[0])}, {_change(metric, ends[1])}]" if ends else "–"
+
+
+def _headings(comparison: Comparison) -> tuple[str, ...]:
+    kind = "sequence" if comparison.stopped_early else "interval"
+    interval = f">{100 * (1 - comparison.alpha):g}% {kind}"
+    numbers = (">baseline", ">candidate", ">change", interval, ">adj. p", ">n", ">won/lost")
+    return "metric", "verdict", *numbers
+
+
+def _row(name: str, found: Difference) -> tuple[str, ...]:
+    too_few = found.verdict == "inconclusive" and found.too_small
+    return (
+        _name(name) + " (lower is better)" * (found.direction == "minimize"),
+        "too few to tell" if too_few and found.improved + found.regressed else found.verdict,
+        amount(name, found.baseline),
+        amount(name, found.candidate),
+        _change(name, found.difference),
+        _interval(name, found),
+        words.p_value(found.adjusted_p_value),
+        f"{found.n:,}",
+        f"{found.improved:,}/{found.regressed:,}",
+    )
+
+
+def _slice_differences(comparison: Comparison) -> list[tuple[SliceName | None, str, Difference]]:
+    found: list[tuple[SliceName | None, str, Difference]] = [
+        (value, name, difference)
+        for value, part in comparison.slices.items()
+        for name, difference in part.metrics.items()
+    ]
+    return sorted(found, key=lambda each: _URGENCY.index(each[2].verdict))
+
+
+def _side_cells(side: Side, spent: bool) -> list[str]:
+    cells = [f"{side.failed:,}/{side.runs:,}"]
+    cells += (amount(LATENCY, each) for each in (side.latency_p50, side.latency_p95))
+    if spent:
+        usage = side.task_usage
+        cost = "unknown" if side.cost_per_run is None else words.dollars(side.cost_per_run)
+        cells += [f"{usage.input_tokens:,}", f"{usage.output_tokens:,}", cost]
+    return cells

@@ -1,0 +1,72 @@
+"""A comparison and a check as Markdown that fits a pull-request comment."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from evalbook.analysis.comparison import Comparison
+from evalbook.analysis.gate import Finding
+from evalbook.report import comparison_words as wording
+from evalbook.report import words
+
+# These keep a check with its comparison under GitHub's limit of 65,536 characters for a comment.
+_MAX_LINES = 30
+_LINE_WIDTH = 400
+_VALUE_WIDTH = 120
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
+# A mention or a reference is found after escapes are read, so only a character between stops it.
+_SUMMONS = re.compile(r"(?<=[@#])(?=\w)")
+_WORD_JOINER = "\u2060"
+
+
+def comparison_markdown(comparison: Comparison, regressions: Sequence[wording.Regressions]) -> str:
+    blocks = [f"**{escaped(wording.headline(comparison))}**"]
+    if comparison.paired:
+        tables = wording.metric_table(comparison), wording.slice_table(comparison)
+        blocks += (_table(cells, escaped) for cells in tables if cells.rows)
+    blocks.append(_list(wording.notes(comparison)))
+    if comparison.paired:
+        blocks.append(_table(wording.side_table(comparison), escaped))
+    for title, changes in regressions:
+        cells = wording.change_table(changes, _VALUE_WIDTH)
+        blocks += [f"**{escaped(title)}**", _table(cells, _code)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def findings_markdown(name: str, findings: Sequence[Finding]) -> str:
+    ordered = sorted(findings, key=lambda each: each.passed)
+    lines = [f"{wording.outcome(each).capitalize()}: {each.message}" for each in ordered]
+    return f"**{escaped(wording.check_headline(name, findings))}**\n\n{_list(lines)}\n"
+
+
+def escaped(text: str) -> str:
+    """Text on one line, which makes no markup, link or mention."""
+    line = _SUMMONS.sub(_WORD_JOINER, " ".join(words.printable(text).split()))
+    return _MARKUP.sub(r"\\\g<0>", line)
+
+
+def _code(text: str) -> str:
+    """A table cell in which nothing is markup."""
+    if not text:
+        return ""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * ("`" in text)
+    return fence + padding + text.replace("|", r"\|") + padding + fence
+
+
+def _list(lines: Sequence[str]) -> str:
+    shown = [f"- {escaped(words.brief(line, _LINE_WIDTH))}" for line in lines[:_MAX_LINES]]
+    return "\n".join(
+        shown + [f"- And {len(lines) - len(shown):,} more."] * (len(lines) > len(shown))
+    )
+
+
+def _table(cells: wording.Cells, show: Callable[[str], str]) -> str:
+    rows = [
+        [escaped(heading.removeprefix(">")) for heading in cells.headings],
+        ["--:" if heading.startswith(">") else "---" for heading in cells.headings],
+        *(list(map(show, row)) for row in cells.rows[:_MAX_LINES]),
+    ]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    hidden = len(cells.rows) - _MAX_LINES
+    return f"{table}\n\nAnd {words.count(hidden, 'more row')}." if hidden > 0 else table

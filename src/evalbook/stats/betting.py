@@ -1,0 +1,56 @@
+"""Tests that stay valid however often one looks, by betting on each next difference.
+
+Against equal systems no bet gains on average, so wealth that starts at 1 ever reaches 1/a with a
+chance of at most a (Waudby-Smith and Ramdas, arXiv 2010.09686). Differences are scaled to [-1, 1].
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from evalbook.stats.intervals import edge
+from evalbook.stats.means import PairedTest, Values, differences
+
+# Small stakes find small gaps and large stakes find large ones soon. Wealth is their average.
+_STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)
+
+
+class Wealth(NamedTuple):
+    """Of betting that the differences are positive."""
+
+    goal: float
+    by_stake: tuple[float, ...] = (1.0,) * len(_STAKES)
+    has_won: bool = False
+
+    def after(self, difference: float) -> "Wealth":
+        if self.has_won or not difference:
+            return self
+        held = tuple(
+            amount * (1 + stake * difference)
+            for amount, stake in zip(self.by_stake, _STAKES, strict=True)
+        )
+        return Wealth(self.goal, held, sum(held) / len(held) >= self.goal)
+
+
+def sequential_test(baseline: Values, candidate: Values, span: float, alpha: float) -> PairedTest:
+    """The betting test and its confidence sequence, for scores in a range as wide as `span`."""
+    each = differences(baseline, candidate)
+    scaled, mean = each / span, float(each.mean())
+    p_value = min(1.0, 2 * math.exp(-_peak_log_wealth(scaled if mean > 0 else -scaled)))
+    ends = _lowest_mean(scaled, alpha) * span, -_lowest_mean(-scaled, alpha) * span
+    differing = int(np.count_nonzero(each))
+    return PairedTest(mean, (min(ends), max(ends)), p_value, 0.0, each.size, differing, "betting")
+
+
+def _lowest_mean(scaled: Values, alpha: float) -> float:
+    def stands(mean: float) -> bool:
+        # The divisor keeps every loss within the stake.
+        return _peak_log_wealth((scaled - mean) / (1 + mean)) < math.log(2 / alpha)
+
+    return edge(stands, 1, -1)
+
+
+def _peak_log_wealth(scaled: Values) -> float:
+    paths = np.log1p(np.outer(_STAKES, scaled)).cumsum(axis=1)
+    return float(np.logaddexp.reduce(paths, axis=0).max()) - math.log(len(_STAKES))
