@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 from evalbook.binding.signature import is_async, name_of
 from evalbook.errors import UsageError, suggest
 from evalbook.jsonable import storable
+from evalbook.records import Example
 from evalbook.rows.experiments import BUILT_IN_METRICS, Direction
 
 _KINDS = {"CODE": "CODE", "HEURISTIC": "CODE", "LLM": "LLM", "HUMAN": "HUMAN"}
@@ -24,6 +25,8 @@ class Evaluator:
     kind: str = "CODE"
     direction: Direction = "maximize"
     bounds: tuple[float, float] | None = None
+    precheck: Callable[[Iterable[Example]], None] | None = field(default=None, repr=False)
+    """Given the examples before any task runs. It raises if the evaluator cannot work."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -76,6 +79,7 @@ def as_evaluator(
             inner.kind if checked_kind == "CODE" else checked_kind,
             inner.direction if direction == "maximize" else direction,
             checked_bounds or inner.bounds,
+            inner.precheck,
         )
 
     return wrap if evaluate is None else wrap(evaluate)
@@ -125,7 +129,7 @@ def _from_object(evaluator: Any) -> Evaluator:
     """Adapt an object written for Phoenix or Arize, or in their manner."""
     method = _implemented_method(evaluator)
     if hasattr(evaluator, "input_schema"):
-        method = _taking_keywords(method)
+        method = _taking_keywords(method, getattr(evaluator, "async_evaluate", None))
     name = getattr(evaluator, "name", None)
     try:
         kind = read_kind(getattr(evaluator, "kind", None))
@@ -148,11 +152,16 @@ def _implemented_method(evaluator: Any) -> Any:
     return evaluator.evaluate
 
 
-def _taking_keywords(method: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+def _taking_keywords(method: Any, async_method: Any) -> Callable[..., Any]:
     """phoenix.evals' methods take one dict of every name."""
 
     def evaluate(**names: Any) -> Any:
-        return method(names)
+        try:
+            return method(names)
+        except NotImplementedError:  # One made from an async function has both, and refuses this.
+            if async_method is None:
+                raise
+            return async_method(names)
 
     async def async_evaluate(**names: Any) -> Any:
         return await method(names)

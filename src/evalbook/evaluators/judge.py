@@ -1,0 +1,120 @@
+"""A model as the judge of one output."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from evalbook.binding.evaluator import Evaluator, as_evaluator
+from evalbook.binding.signature import EVALUATOR_OFFER
+from evalbook.errors import UsageError
+from evalbook.evaluators.endpoint import (
+    client_or_default,
+    fitted_to,
+    require_client,
+    require_model,
+)
+from evalbook.evaluators.fields import Fields
+from evalbook.evaluators.template import EXPECTED_NAMES, OUTPUT_NAMES, Template
+from evalbook.evaluators.verdicts import ask
+from evalbook.records import EvaluationResult, Example
+
+_MAX_SCALE_SPAN = 100
+
+
+def llm_judge(
+    prompt: str,
+    *,
+    model: str,
+    choices: Mapping[str, float] | None = None,
+    scale: tuple[int, int] | None = None,
+    llm: Any = None,
+    name: str = "llm_judge",
+    output_key: str | None = None,
+    expected_key: str | None = None,
+) -> Evaluator:
+    """Ask a model for a verdict: one of `choices`, or a whole number on `scale`.
+
+    The prompt's `{output}` or `{input[question]}` are filled from the evaluator names. `llm` is an
+    OpenAI client, sync or async. The default is made from the `OPENAI_*` variables.
+
+    >>> prompt = "Is this reply polite? {output}"
+    >>> llm_judge(prompt, model="gpt-4o-mini", choices={"yes": 1, "no": 0}).bounds
+    (0.0, 1.0)
+    """
+    fields = Fields(output_key, expected_key, unwrap=False)
+    template = Template.parse(prompt, EVALUATOR_OFFER.names, fields)
+    _require_variables(template)
+    scores = _scores(choices, scale)
+    require_model(model)
+    require_client(llm, "llm_judge")
+
+    async def evaluate(**names: Any) -> EvaluationResult:
+        if missing := [each for each in template.names if each not in names]:
+            raise UsageError(f"The judge's prompt needs {missing[0]}=.")
+        filled = template.fill(names.__getitem__)
+        found = await ask(client_or_default(llm), model, filled, list(scores))
+        return EvaluationResult(scores[found.label], found.label, found.explanation)
+
+    def precheck(examples: Iterable[Example]) -> None:
+        template.require_supplied(examples)
+        client_or_default(llm)
+
+    # The engine then hands over just what the prompt shows, and loads a trace only if it is shown.
+    evaluate.__dict__["__signature__"] = inspect.Signature(
+        [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in template.names]
+    )
+    bounds = min(scores.values()), max(scores.values())
+    judge = as_evaluator(fitted_to(llm, evaluate), name=name, kind="LLM", bounds=bounds)
+    return replace(judge, precheck=precheck)
+
+
+def _require_variables(template: Template) -> None:
+    if not template.names:
+        raise UsageError(
+            "The prompt has no variable, so the judge would see nothing of a run. "
+            "Put {output} in it, and do not write it as an f-string."
+        )
+    for option, names in (("output_key", OUTPUT_NAMES), ("expected_key", EXPECTED_NAMES)):
+        if getattr(template.fields, option) is not None and not {*names} & {*template.names}:
+            raise UsageError(f"{option} is given, but the prompt has no {{{names[0]}}}.")
+
+
+def _scores(choices: Any, scale: Any) -> dict[str, float]:
+    """The score of each verdict."""
+    if (choices is None) == (scale is None):
+        raise UsageError(
+            'Give the judge either choices={"right": 1, "wrong": 0} or scale=(1, 5), and not both.'
+        )
+    if choices is None:
+        return _scale_scores(scale)
+    if not isinstance(choices, Mapping) or not all(map(_is_choice, choices.items())):
+        raise UsageError(
+            f'choices must give each label a number, as {{"right": 1, "wrong": 0}} does, '
+            f"not {choices!r}."
+        )
+    if len(set(choices.values())) < 2:
+        raise UsageError(f"choices needs at least two different scores, not {choices!r}.")
+    if len({label.strip().casefold() for label in choices}) < len(choices):
+        raise UsageError(
+            f"Two choices differ only in case or spaces. Name them apart: {choices!r}."
+        )
+    return {label: float(score) for label, score in choices.items()}
+
+
+def _is_choice(choice: tuple[object, object]) -> bool:
+    label, score = choice
+    has_name = isinstance(label, str) and bool(label.strip())
+    return has_name and isinstance(score, numbers.Real) and math.isfinite(score)
+
+
+def _scale_scores(scale: Any) -> dict[str, float]:
+    match scale:
+        case (numbers.Integral(), numbers.Integral()) if 0 < scale[1] - scale[0] <= _MAX_SCALE_SPAN:
+            return {str(step): float(step) for step in range(scale[0], scale[1] + 1)}
+    raise UsageError(
+        f"scale must be two whole numbers, (low, high), at most {_MAX_SCALE_SPAN} apart, "
+        f"not {scale!r}."
+    )

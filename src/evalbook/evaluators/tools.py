@@ -1,0 +1,134 @@
+"""Compares the tool calls in an output with the expected ones."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from evalbook.binding.evaluator import Evaluator
+from evalbook.errors import DataError
+from evalbook.evaluators.fields import Fields, parsed_if_json, quoted, unit_evaluator, verdict
+from evalbook.evaluators.structure import differences, listed
+from evalbook.jsonable import Json
+from evalbook.records import EvaluationResult
+
+_CALL_TYPES = ("function", "function_call", "custom_tool_call", "tool_use", "tool_call")
+_ARGUMENTS = ("arguments", "input", "args")
+_HOLDERS = ("tool_calls", "function_call", "messages", "message", "output", "content")
+
+
+class _Call(NamedTuple):
+    name: str
+    arguments: Json
+
+    def __str__(self) -> str:
+        return f"{self.name}({quoted(self.arguments)})"
+
+    def matches(self, other: "_Call") -> bool:
+        return self.name == other.name and not any(differences(self.arguments, other.arguments))
+
+
+def tool_calls(
+    ordered: bool = False,
+    *,
+    name: str = "tool_calls",
+    output_key: str | None = None,
+    expected_key: str | None = None,
+) -> Evaluator:
+    """1 when the output's calls have the expected names and arguments, and there are no others.
+
+    Either side may be OpenAI's or Anthropic's response, its message, or a list of calls.
+
+    >>> reply = {"content": [{"type": "tool_use", "name": "weather", "input": {"city": "Oslo"}}]}
+    >>> wanted = [{"name": "weather", "arguments": {"city": "Oslo"}}]
+    >>> tool_calls()(output=reply, expected=wanted).score
+    1.0
+    """
+    fields = Fields(output_key, expected_key, unwrap=False)
+
+    def evaluate(output: Json, expected: Json) -> EvaluationResult:
+        wanted = list(_calls(parsed_if_json(fields.expected(expected)), "expected value"))
+        reply = fields.output(output)
+        if reply is None or isinstance(reply, str):
+            given = _calls_in_text(reply)
+        else:
+            given = list(_calls(reply, "output"))
+        problems = listed(_mismatches(given, wanted))
+        if not problems and ordered and not all(map(_Call.matches, given, wanted)):
+            problems = listed(
+                f"Call {place} is {call}, expected {other}"
+                for place, (call, other) in enumerate(zip(given, wanted, strict=True), 1)
+                if not call.matches(other)
+            )
+        made = ", ".join(call.name for call in given) or "no tool"
+        return verdict(not problems, problems or f"Called {made}, as expected.")
+
+    return unit_evaluator(evaluate, name)
+
+
+def _calls_in_text(reply: str | None) -> list[_Call]:
+    try:
+        return list(_calls(parsed_if_json(reply), "output"))
+    except DataError:  # The model answered in words.
+        return []
+
+
+def _calls(value: Json, role: str) -> Iterator[_Call]:
+    match value:
+        case list():
+            for each in value:
+                yield from _calls(each, role)
+        case {"choices": list(choices)}:
+            yield from _calls(choices[:1], role)
+        case {"function": dict(call)} | {"custom": dict(call)}:
+            yield from _calls(call, role)
+        case {"name": str(name)} if "role" not in value and (
+            value.get("type", "function") in _CALL_TYPES
+        ):
+            yield _Call(name, _arguments(value, role))
+        case dict() if value.keys() & {"role", "type", *_HOLDERS}:
+            # Some frameworks list a message's calls in its content too.
+            for holder in _HOLDERS:
+                inner = value.get(holder)
+                is_result = str(value.get("type")).endswith(("_result", "_output"))
+                if not isinstance(inner, list | dict) or is_result or value.get("role") == "tool":
+                    continue
+                if holder == "content" and isinstance(inner, list):
+                    inner = [block for block in inner if isinstance(block, dict)]
+                if found := list(_calls(inner, role)):
+                    yield from found
+                    break
+        case _:
+            raise _unreadable(value, role)
+
+
+def _arguments(call: dict[str, Json], role: str) -> Json:
+    for key in _ARGUMENTS:
+        if key in call:
+            return {} if call[key] in (None, "") else parsed_if_json(call[key])
+    if call.keys() - {"name", "type", "id"}:  # They may be under a key that is not read.
+        raise _unreadable(call, role)
+    return {}
+
+
+def _unreadable(value: Json, role: str) -> DataError:
+    return DataError(
+        f"No tool call can be read from {quoted(value)} in the {role}. Give a model's response, "
+        f'its message or a list of {{"name": ..., "arguments": ...}}, or pick the field that '
+        f"holds them with {role.split()[0]}_key=."
+    )
+
+
+def _mismatches(given: list[_Call], wanted: list[_Call]) -> Iterator[str]:
+    extra, missing = list(given), []
+    for call in wanted:
+        place = next((n for n, each in enumerate(extra) if each.matches(call)), None)
+        if place is None:
+            missing.append(call)
+        else:
+            del extra[place]
+    for call in missing:
+        place = next((n for n, each in enumerate(extra) if each.name == call.name), None)
+        if place is None:
+            yield f"Missing: {call}"
+        else:
+            yield from differences(extra.pop(place).arguments, call.arguments, call.name)
+    yield from (f"Unexpected: {call}" for call in extra)
