@@ -1,5 +1,7 @@
 """Hashes a function with the constants and helpers it uses, to notice when they change."""
 
+import argparse
+import contextlib
 import dataclasses
 import dis
 import enum
@@ -12,7 +14,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from evalbook.binding import syntax
@@ -22,6 +24,8 @@ from evalbook.rows.datasets import hash_text
 MAX_CONSTANT_ITEMS = 20_000
 """A larger value is data, not a setting, and is left out."""
 
+_MAX_TOOLS = 200
+_MAX_PARTS = 5000
 _ITSELF = "function"
 _SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, type(None))
 _OWN_FOLDER = str(Path(__file__).parents[1])
@@ -98,9 +102,7 @@ class _Walk:
                     module = None
                     continue
                 value = scope.get(step.argval)
-                module = (
-                    value if isinstance(value, ModuleType) and _is_users_object(value) else None
-                )
+                module = value if isinstance(value, ModuleType) and is_users_object(value) else None
                 if step.argval in scope:
                     self._value(path, value)
 
@@ -109,11 +111,19 @@ class _Walk:
             self._value(f"{prefix}{name}", value)
 
     def _value(self, name: str, value: Any) -> None:
+        # A lazy proxy may raise at any look. It is no constant, and no reason not to run.
+        with contextlib.suppress(Exception):
+            if len(self._seen) + len(self.parts) < _MAX_PARTS:
+                self._follow(name, value)
+
+    def _follow(self, name: str, value: Any) -> None:
         if (text := _constant(value)) is not None:
             self._note(f"constant {name}", text)
         elif isinstance(value, type):
             self._class(value)
-        elif _is_users_object(type(value)):
+        elif is_users_object(type(value)) or isinstance(
+            value, SimpleNamespace | argparse.Namespace
+        ):
             self._instance(name, value)
         elif isinstance(value, dict | list | tuple):
             self._tools(name, value)
@@ -122,11 +132,10 @@ class _Walk:
 
     def _tools(self, name: str, container: Any) -> None:
         """Follow a table of functions, or settings that also hold a client."""
-        if len(container) <= MAX_CONSTANT_ITEMS and self._first_visit(container):
-            items = container.items() if isinstance(container, dict) else enumerate(container)
-            for place, (_, item) in enumerate(list(items)):  # A key may be a secret too.
-                if not isinstance(item, dict | list | tuple) or _constant(item):
-                    self._value(f"{name}, item {place + 1}", item)
+        if len(container) <= _MAX_TOOLS and self._first_visit(container):
+            items = list(container.values() if isinstance(container, dict) else container)
+            for place, item in enumerate(items, 1):  # By place, since a key may be a secret too.
+                self._value(f"{name}, item {place}", item)
 
     def _instance(self, name: str, instance: Any) -> None:
         self._class(instance if isinstance(instance, type) else type(instance))
@@ -136,13 +145,13 @@ class _Walk:
 
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if _is_users_object(base) and self._first_visit(base):
+            if is_users_object(base) and self._first_visit(base):
                 for name, member in list(vars(base).items()):
                     if isinstance(member, staticmethod | classmethod):
                         member = member.__func__
                     elif isinstance(member, property):
                         member = member.fget
-                    if not name.startswith("__") or _is_users_object(member):
+                    if not name.startswith("__") or is_users_object(member):
                         self._value(f"{base.__name__}.{name}", member)
 
     def _note(self, label: str, text: str) -> None:
@@ -179,7 +188,7 @@ def _is_users_file(filename: str) -> bool:
     return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 
-def _is_users_object(value: object) -> bool:
+def is_users_object(value: object) -> bool:
     """Whether a function, class or module is the user's own."""
     if isinstance(value, FunctionType):
         return (

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import evalbook as eb
+
+BOT = """
+import os
+import evalbook as eb
+from helpers import shout
+
+def answer(input):
+    print("thinking")
+    if input == os.environ.get("FAIL_ON"):
+        raise ConnectionError("down")
+    return shout(input)
+
+def correct(output, expected):
+    return output == expected
+
+def length(output):
+    return len(output)
+
+CHECKS = {"right": correct, "size": length}
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(home, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (home / "bot.py").write_text(BOT)
+    (home / "helpers.py").write_text("def shout(text):\n    return text.upper()\n")
+    (home / "words.csv").write_text("input,expected\na,A\n[red]b,[RED]B\nc,wrong\n")
+    yield
+    for name in ("bot", "helpers"):
+        sys.modules.pop(name, None)
+
+
+RUN = ("run", "bot.py:answer", "--dataset", "words.csv", "-e", "bot.py:correct")
+
+
+def test_run_prints_only_its_result_on_stdout(cli):
+    result = cli(*RUN, "--name", "first", "--metadata", '{"t": 0}', "--repetitions", 2, "--json")
+    report = json.loads(result.stdout)
+    assert (report["name"], report["metadata"], report["status"]) == (
+        "first",
+        {"t": 0},
+        "COMPLETED",
+    )
+    assert report["summary"]["metrics"]["correct"]["mean"] == pytest.approx(2 / 3)
+    assert result.stderr.count("thinking") == 6
+
+
+def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, monkeypatch):
+    monkeypatch.setenv("FAIL_ON", "c")
+    assert "ConnectionError: down" in cli(*RUN, "-e", "bot.py:CHECKS", code=1).stderr
+    monkeypatch.delenv("FAIL_ON")
+    assert cli("resume", "answer").stderr.count("thinking") == 1
+    metrics = eb.get_experiment("answer").summary().metrics
+    assert {name: each.scored for name, each in metrics.items()} == {
+        "correct": 3,
+        "right": 3,
+        "size": 3,
+    }
+
+
+def test_evaluate_scores_without_the_task(cli):
+    cli(*RUN)
+    result = cli("evaluate", "answer", "-e", "bot.py:length")
+    assert "length" in result.stdout and "thinking" not in result.output
+
+
+def test_a_dry_run_stores_nothing(cli):
+    assert "All 3 runs would take" in cli(*RUN, "--dry-run").stdout
+    assert json.loads(cli(*RUN, "--dry-run", 2, "--json").stdout)["summary"]["runs"] == 2
+    assert json.loads(cli("experiments", "list", "--json").stdout) == []
+
+
+def test_experiments_are_listed_shown_traced_and_deleted(cli):
+    cli(*RUN)
+    (listed,) = json.loads(cli("experiments", "list", "--json").stdout)
+    assert listed["id"] in cli("experiments", "list").stdout
+    assert "[RED]B" in cli("experiments", "show", "answer").stdout
+    shown = json.loads(cli("experiments", "show", listed["id"], "--offset", 2, "--json").stdout)
+    (last,) = shown["runs"]
+    assert last["evaluations"]["correct"]["result"]["score"] == 0
+    assert "└── Evaluation: correct" in cli("trace", last["id"]).stdout
+    assert len(json.loads(cli("trace", last["trace_id"], "--json").stdout)) == 3
+
+    cli("experiments", "delete", "answer", input="n\n", code=1)
+    assert "--yes" in cli("experiments", "delete", "answer", code=2).stderr
+    assert len(eb.list_experiments()) == 1
+    cli("experiments", "delete", "answer", "--yes")
+    assert eb.list_experiments() == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("run", "bot.py", "--dataset", "words.csv"), "FILE.py:NAME"),
+        (("run", "nobot.py:answer", "--dataset", "words.csv"), "no file nobot.py"),
+        (("run", "bot.py:anser", "--dataset", "words.csv"), "Did you mean 'answer'"),
+        (("run", "broken.py:f", "--dataset", "words.csv"), "line 2: NameError"),
+        (("run", "bot.py:answer", "--dataset", "none.csv"), "none.csv"),
+        (("run", "bot.py:answer", "--dataset", "none"), "no dataset 'none'"),
+        ((*RUN, "--concurrency", 0), "concurrency"),
+        ((*RUN, "--prices", "{"), "not JSON"),
+        (("experiments", "show", "none"), "no experiment 'none'"),
+        (("experiments", "list", "--client", "words.csv"), "not an evalbook store"),
+        (("trace", "none"), "no trace or run"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_exits_2(cli, home, arguments, message):
+    (home / "broken.py").write_text("x = 1\ny = z\n")
+    result = cli(*arguments, code=2)
+    assert (result.stdout, message in result.stderr) == ("", True)
+
+
+def test_help_lists_every_command_without_loading_them():
+    code = "import sys, evalbook.cli as c; c.main(['-h'], standalone_mode=0); print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "experiments" in printed and "sqlalchemy" not in printed

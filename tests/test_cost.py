@@ -1,0 +1,149 @@
+import genai_prices
+import openai
+import pytest
+from openinference.instrumentation.openai import OpenAIInstrumentor
+from opentelemetry import trace
+from support import completion, correct, double, numbers, only_run, run
+
+import evalbook as eb
+from evalbook.engine import worker
+
+tracer = trace.get_tracer("tests")
+PRICES = {"dear": (1000, 2000)}
+
+
+def call(model="dear", input=100, output=50):
+    """A model call's span, which costs $0.20 by default."""
+    attributes = {
+        "openinference.span.kind": "LLM",
+        "llm.model_name": model,
+        "llm.token_count.prompt": input,
+        "llm.token_count.completion": output,
+    }
+    return tracer.start_as_current_span("call", attributes=attributes)
+
+
+def spender(input):
+    with call():
+        return 2 * input
+
+
+@pytest.fixture
+def instrumented():
+    OpenAIInstrumentor().instrument()
+    yield
+    OpenAIInstrumentor().uninstrument()
+
+
+def test_real_calls_land_in_their_own_runs_at_the_listed_price(model, instrumented, cli):
+    def respond(body):
+        n = int(body["messages"][0]["content"])
+        cached = {"cached_tokens": 10 * n}
+        return completion(
+            str(n), "gpt-4o-mini-2024-07-18", 1000 + n, n, prompt_tokens_details=cached
+        )
+
+    model.respond, client = respond, openai.AsyncOpenAI()
+
+    async def task(input):
+        messages = [{"role": "user", "content": str(input)}]
+        await client.chat.completions.create(model="gpt-4o-mini", messages=messages)
+
+    experiment = run(numbers(20), task, concurrency=10)
+    for n, each in enumerate(experiment.runs.values()):
+        (span,) = (span for span in eb.get_trace(each.trace_id) if span.kind == "LLM")
+        assert span.attributes["llm.input_messages.0.message.content"] == str(n)
+        assert (each.usage.input_tokens, each.usage.output_tokens) == (1000 + n, n)
+    usage = experiment.summary().task_usage
+    assert (usage.input_tokens, usage.output_tokens) == (20_190, 190)
+    listed = genai_prices.Usage(input_tokens=20_190, output_tokens=190, cache_read_tokens=1900)
+    assert usage.cost == pytest.approx(
+        float(genai_prices.calc_price(listed, "gpt-4o-mini").total_price)
+    )
+    assert usage.cost == pytest.approx((18_290 * 0.15 + 1900 * 0.075 + 190 * 0.6) / 1e6)
+    assert "1,019 tokens in, 19 out" in cli("trace", each.id).stdout
+
+
+def test_nested_calls_count_once_and_judges_count_apart():
+    def task(input):
+        agent = {"gen_ai.usage.input_tokens": 300, "gen_ai.request.model": "dear-2026-01-31"}
+        with tracer.start_as_current_span("agent", attributes=agent):
+            with call(), call():
+                pass
+            usage = {"gen_ai.usage.input_tokens": 200, "gen_ai.usage.output_tokens": "10"}
+            tracer.start_span("chat", attributes=usage).end()
+
+    def judge(output):
+        with call(input=1, output=1):
+            return [{"name": "a", "score": 1}, {"name": "b", "score": 1}]
+
+    experiment = run(numbers(2), task, [judge], prices=PRICES)
+    summary = experiment.summary()
+    assert summary.task_usage == eb.Usage(600, 120, pytest.approx(0.84))
+    assert summary.evaluator_usage == eb.Usage(2, 2, pytest.approx(0.006))
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"llm.model_name": "home-made", "llm.token_count.prompt": 5},
+        {"llm.token_count.prompt": 5},
+        {"llm.model_name": "gpt-4o", "openinference.span.kind": "LLM"},
+    ],
+)
+def test_an_unknown_price_is_none_and_stops_a_run_under_a_budget(attributes, log):
+    def task(input):
+        with call(model="gpt-4o"):
+            pass
+        tracer.start_span("call", attributes=attributes).end()
+
+    experiment = run(numbers(2), task)
+    assert experiment.summary().task_usage.cost is None
+    assert [each.usage.cost for each in experiment.runs.values()] == [None, None]
+    stopped = run(numbers(5), task, max_cost=100, logger=log)
+    assert (stopped.status, len(stopped.runs), "prices=" in log.errors[0]) == ("STOPPED", 1, True)
+
+
+def test_failed_attempts_are_paid_for_too(monkeypatch):
+    monkeypatch.setattr(worker, "back_off", lambda failures: 0)
+
+    def task(input):
+        spender(input)
+        raise ValueError
+
+    assert only_run(run(numbers(1), task, retries=2, prices=PRICES)).usage.cost == pytest.approx(
+        0.6
+    )
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_budget_overshoots_by_no_more_than_the_runs_in_flight_and_resumes(concurrency):
+    def judge(output):
+        return bool(spender(1))
+
+    options = {"prices": PRICES, "concurrency": concurrency, "progress": False}
+    stopped = run(numbers(20), spender, [judge], max_cost=2, **options)
+    assert stopped.status == "STOPPED"
+    assert 5 <= len(stopped.runs) == len(stopped.evaluation_runs) < 5 + concurrency
+    resumed = eb.resume_experiment(stopped, spender, [judge], **options)
+    assert (resumed.status, resumed.summary().task_usage.cost) == ("COMPLETED", pytest.approx(4))
+
+
+def test_a_budget_that_the_last_run_spends_is_no_stop():
+    assert run(numbers(5), spender, max_cost=1, prices=PRICES).status == "COMPLETED"
+
+
+def test_a_budget_that_sees_no_call_says_so_early(log):
+    warned = []
+    run(numbers(6), lambda input: warned.append(len(log.warnings)), max_cost=1, logger=log)
+    assert warned == [0, 0, 0, 1, 1, 1] and "No model call" in log.warnings[0]
+
+
+def test_a_dry_run_projects_time_and_cost_and_the_bar_shows_spending(capsys):
+    options = {"repetitions": 2, "prices": PRICES, "rate_limit": 100, "concurrency": 100}
+    eb.run_experiment(numbers(1000), spender, [correct], dry_run=2, progress=True, **options)
+    shown = capsys.readouterr().err
+    assert "tasks 600 tokens, $0.80" in shown
+    assert "All 2,000 runs would take about 20.0 s" in shown and "about $400.00" in shown
+    eb.run_experiment(numbers(2), double, dry_run=True)
+    assert "no cost is projected" in capsys.readouterr().err
