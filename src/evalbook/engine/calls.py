@@ -58,6 +58,8 @@ class Attempt(NamedTuple):
     output: str = "null"
     results: list[EvaluationResult] | None = None
     saw_nonfinite: bool = False
+    spans_unseen: bool = False
+    """They were made in a process that has no provider of the user's."""
 
 
 class Call:

@@ -1,15 +1,19 @@
 """Carries out a plan: keeps `concurrency` jobs in flight until they run out or a stop comes."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from evalbook.engine.claim import Claim
 from evalbook.engine.gate import Gate
 from evalbook.engine.jobs import Job, job_pages
 from evalbook.engine.options import Log, Options
-from evalbook.engine.place import LocalPlace, Place
+from evalbook.engine.place import LocalPlace
 from evalbook.engine.plans import Plan
 from evalbook.engine.recorder import Recorder
+from evalbook.engine.remote.place import RemotePlace, open_pool
+from evalbook.engine.remote.pool import Pool
 from evalbook.engine.stop import GRACE_SECONDS, Stop
 from evalbook.engine.tally import Tally
 from evalbook.engine.threads import Threads
@@ -36,19 +40,37 @@ class Session:
 
 async def drive(session: Session, stop: Stop, threads: Threads) -> None:
     """Run the session, with its sync code on `threads`. Raises what stopped it, if anything."""
-    background, claim = Threads(session.options.concurrency), Claim(session.plan)
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(threads.close)
+        background = Threads(session.options.concurrency)
+        stack.callback(background.close)
+        pool = await _open_pool(session, stop, background) if session.options.executor else None
+        if pool:
+            stack.push_async_callback(background.run, pool.close)
+        claim = Claim(session.plan)
+        stack.callback(claim.forget)
         await background.run(claim.take)
-        await _Driver(session, stop, threads, background, claim).run()
-    finally:
-        claim.forget()
-        background.close()
-        threads.close()
+        await _Driver(session, stop, threads, background, claim, pool).run()
+
+
+async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
+    opening: asyncio.Future[Any] = background.run(open_pool, session.plan.steps, session.options)
+    await asyncio.wait([opening, stop.requested], return_when="FIRST_COMPLETED")
+    if not opening.done():  # As when a cluster has no workers yet.
+        raise asyncio.CancelledError
+    pool: Pool = opening.result()
+    return pool
 
 
 class _Driver:
     def __init__(
-        self, session: Session, stop: Stop, threads: Threads, background: Threads, claim: Claim
+        self,
+        session: Session,
+        stop: Stop,
+        threads: Threads,
+        background: Threads,
+        claim: Claim,
+        pool: Pool | None,
     ) -> None:
         plan, options = session.plan, session.options
         self._session, self._plan, self._stop = session, plan, stop
@@ -64,6 +86,7 @@ class _Driver:
             else lambda span: writer.put(spans=[span]),
             may_go_on=lambda: gate.is_open() and not stop.abandoned.done(),
         )
+        self._place = RemotePlace(pool, background, gate, stop) if pool else self._local
         self._slots = asyncio.Semaphore(options.concurrency)
         self._in_flight: set[asyncio.Task[None]] = set()
         self._unfinished = 0
@@ -90,13 +113,13 @@ class _Driver:
 
     async def _work(self) -> None:
         try:
-            await self._dispatch(self._worker(self._local))
+            await self._dispatch(self._worker())
             await self._summarise()
         except Exception as error:
             self._stop.request("error", error)
             await self._land()
 
-    def _worker(self, place: Place) -> Worker:
+    def _worker(self) -> Worker:
         plan, options = self._plan, self._session.options
         tracer = connect(options.tracer_provider, set_global=options.set_global_tracer_provider)
         owners = plan.other_metrics | {name: name for name in plan.record.evaluators}
@@ -104,7 +127,7 @@ class _Driver:
         return Worker(
             plan.task,
             options,
-            place,
+            self._place,
             self._gate,
             self._stop,
             self._watch,

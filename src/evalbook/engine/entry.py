@@ -2,24 +2,20 @@
 
 import _thread
 import asyncio
-import contextlib
-import functools
-import os
 import signal
 import threading
 
 from evalbook.engine.driver import Session, drive
+from evalbook.engine.loop import background_loop
 from evalbook.engine.signals import ending_for, listening
 from evalbook.engine.stop import Stop
 from evalbook.engine.threads import CallersThread, Threads
-
-_this_thread = threading.local()
 
 
 def run_blocking(session: Session) -> None:
     """Drive the session on a loop of our own, so that a running loop on this thread is no bar."""
     options = session.options
-    loop = _background_loop(getattr(_this_thread, "depth", 0), os.getpid())
+    loop = background_loop()
     stop, caller = Stop(loop), CallersThread()
     alone = options.concurrency == 1 and options.timeout is None
     received: list[int] = []
@@ -93,24 +89,3 @@ def _signal_main_thread(number: int) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:
         _thread.interrupt_main()
-
-
-@functools.cache
-def _background_loop(depth: int, pid: int) -> asyncio.AbstractEventLoop:
-    """A loop that lives as long as the process, since async clients bind to their first loop.
-
-    An experiment that is started from that loop needs another, and so does a forked child.
-    """
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        _this_thread.depth = depth + 1
-        asyncio.set_event_loop(loop)
-        while True:
-            with contextlib.suppress(
-                SystemExit, KeyboardInterrupt
-            ):  # From a user's own asyncio task.
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="evalbook-loop", daemon=True).start()
-    return loop

@@ -3,11 +3,12 @@
 import logging
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from evalbook.errors import UsageError
+from evalbook.errors import UsageError, require_extra
 from evalbook.tracing.prices import Prices
 from evalbook.tracing.providers import check_provider
 
@@ -57,11 +58,35 @@ class Options:
                 f"not {self.prices!r}."
             )
         check_provider(self.tracer_provider)
+        if self.executor is not None:
+            self._check_executor()
+
+    def _check_executor(self) -> None:
+        executor = self.executor
+        if isinstance(executor, str) and ":" in executor:
+            require_extra("dask", "A Dask scheduler as executor", "distributed")
+        elif executor != "processes" and not _is_dask_client(executor):
+            raise UsageError(
+                'executor must be "processes", a blocking Dask Client, or a scheduler\'s address '
+                f"such as tcp://127.0.0.1:8786, not {executor!r}."
+            )
+        if not self.use_batch_span_processor:
+            raise UsageError(
+                "With an executor, spans come back with their call's result. "
+                "Leave out use_batch_span_processor=False."
+            )
 
 
 def require_count(name: str, value: Any, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def _is_dask_client(executor: Any) -> bool:
+    distributed = sys.modules.get("distributed")
+    return bool(
+        distributed and isinstance(executor, distributed.Client) and not executor.asynchronous
+    )
 
 
 def _is_amount(value: Any) -> bool:

@@ -16,10 +16,8 @@ class Place(Protocol):
     async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
         """Call the first step under this span id, and go on to the next while that is cheap.
 
-        Only the last attempt can be a failure.
+        Only the last attempt can be a failure. There is none if a stop came before the first.
         """
-
-    async def close(self) -> None: ...
 
 
 class LocalPlace:
@@ -51,9 +49,6 @@ class LocalPlace:
         else:
             await self._run_within(self._timeout, calls[0])
         return [call.attempt for call in calls if call.attempt]
-
-    async def close(self) -> None:
-        self._threads.close()
 
     async def _run(self, calls: list[Call]) -> None:
         if calls[0].step.is_async:

@@ -180,6 +180,8 @@ class RunRecorder:
         if self._mirror:
             own = [span for span in attempt.spans[-1:] if span.span_id == attempt.span_id]
             self._ended += built.overlaid([self._call_span(step, attempt)], own)
+            if attempt.spans_unseen:
+                self._mirror.forward(attempt.spans[: len(attempt.spans) - len(own)])
             self._mirror.end(self._ended[-1])
 
 

@@ -23,14 +23,14 @@ class Threads:
         self._limit = wanted + MAX_HUNG_THREADS
         self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._finished: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
-        self._started = self._busy = 0
+        self._started = self.busy = 0
         self._delivery_due = False
 
     def run(self, function: Callable[..., Result], *args: Any) -> "asyncio.Future[Result]":
         future = asyncio.get_running_loop().create_future()
-        if self._busy == self._started:
+        if self.busy == self._started:
             self._add_thread()
-        self._busy += 1
+        self.busy += 1
         self._work.put((future, contextvars.copy_context(), function, args))
         return future
 
@@ -77,7 +77,7 @@ class Threads:
         self._delivery_due = False
         while self._finished:
             future, result, error = self._finished.popleft()
-            self._busy -= 1
+            self.busy -= 1
             if future.cancelled():
                 continue
             if error is None:

@@ -67,7 +67,7 @@ class Worker:
             attempts = await self.place.perform(*run.begin(steps))
         finally:
             self.gate.leave()
-        if not attempts[-1].failure:
+        if attempts and not attempts[-1].failure:
             self.gate.succeeded(steps[len(attempts) - 1].key)
         return attempts
 

@@ -1,5 +1,7 @@
 """Sends a run's own spans to the user's tracer provider."""
 
+from collections.abc import Sequence
+
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags
@@ -33,13 +35,19 @@ class Mirror:
         return self._remember(self._tracer.start_span(name, parent))
 
     def end(self, built: SpanRow) -> None:
-        span = self._open.pop(built.span_id)
-        span.update_name(built.name)
-        span.set_attributes(decode(built.attributes))
-        for event in decode(built.events):
-            span.add_event(event["name"], event["attributes"], event["time"] * 1000)
-        span.set_status(StatusCode[built.status], built.status_message)
-        span.end()
+        _finish(self._open.pop(built.span_id), built, None)
+
+    def forward(self, rows: Sequence[SpanRow]) -> None:
+        """Send copies of a worker's spans, which come each after its parent."""
+        spans = dict(self._open)
+        for row in rows:
+            parent = trace.set_span_in_context(
+                spans.get(row.parent_id or "", self._root), Context()
+            )
+            spans[row.span_id] = self._tracer.start_span(
+                row.name, parent, start_time=row.start_time * 1000
+            )
+            _finish(spans[row.span_id], row, row.end_time * 1000)
 
     def _remember(self, span: trace.Span) -> str:
         # A disabled SDK hands out invalid spans, or the parent again.
@@ -47,3 +55,12 @@ class Mirror:
         span_id = trace.format_span_id(span.get_span_context().span_id) if fresh else new_span_id()
         self._open[span_id] = span
         return span_id
+
+
+def _finish(span: trace.Span, row: SpanRow, end_time: int | None) -> None:
+    span.update_name(row.name)
+    span.set_attributes(decode(row.attributes))
+    for event in decode(row.events):
+        span.add_event(event["name"], event["attributes"], event["time"] * 1000)
+    span.set_status(StatusCode[row.status], row.status_message)
+    span.end(end_time)

@@ -1,0 +1,118 @@
+"""Packs users' code for other processes, or names what cannot be sent."""
+
+import contextlib
+import functools
+import inspect
+import io
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from opentelemetry import trace
+
+from evalbook.binding.fingerprint import is_users_object
+from evalbook.binding.steps import Step
+from evalbook.binding.syntax import nested_code
+from evalbook.errors import UsageError
+
+_MAX_DEPTH_SEARCHED = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """All that a worker needs besides the requests."""
+
+    steps: dict[str, Step]
+    timeout: float | None
+    set_global_tracer_provider: bool
+    instrumentors: list[Any]
+    """The classes of those that are switched on here."""
+
+
+def pack(
+    steps: Sequence[Step], timeout: float | None, set_global: bool, *, by_value: bool
+) -> bytes:
+    """`by_value` sends the user's own modules along, for workers that cannot import them."""
+    parcel = Parcel({step.key: step for step in steps}, timeout, set_global, _instrumentors())
+    with _users_modules_by_value() if by_value else contextlib.nullcontext():
+        try:
+            return _dumps(parcel)
+        except Exception as error:
+            step = next((each for each in steps if not _can_be_sent(each)), steps[0])
+            name, culprit = _culprit(step.name, step.function)
+            raise UsageError(
+                f"The {step.title} cannot be sent to a worker, because of {name!r}, of type "
+                f"{type(culprit).__name__} ({error}). Create that object inside the function, "
+                "or in a module that the workers can import."
+            ) from None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if issubclass(type(value), trace.Tracer):  # It holds this process's provider.
+            return trace.get_tracer, ("evalbook.worker",)
+        return super().reducer_override(value)
+
+
+def _dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _can_be_sent(value: object) -> bool:
+    try:
+        _dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _culprit(name: str, value: object) -> tuple[str, object]:
+    """The innermost thing in the user's own code that cannot be pickled."""
+    for _ in range(_MAX_DEPTH_SEARCHED):
+        parts = (part for part in _parts(value).items() if not _can_be_sent(part[1]))
+        name, value = next(parts, (name, value))
+    return name, value
+
+
+def _parts(value: Any) -> Mapping[str, object]:
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "argument": value.args, **value.keywords}
+    if inspect.ismethod(value):
+        return {"self": value.__self__}
+    if inspect.isfunction(value):
+        names = {name for code in nested_code(value.__code__) for name in code.co_names}
+        used = {name: each for name, each in value.__globals__.items() if name in names}
+        return used | dict(inspect.getclosurevars(value).nonlocals)
+    return getattr(value, "__dict__", {}) if is_users_object(type(value)) else {}
+
+
+@contextlib.contextmanager
+def _users_modules_by_value() -> Iterator[None]:
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = {
+        module.__name__: module
+        for name, module in list(sys.modules.items())
+        if inspect.ismodule(module) and is_users_object(module) and module.__name__ == name
+        if name not in registered and name != "__main__"
+    }
+    for module in modules.values():
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules.values():
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _instrumentors() -> list[Any]:
+    base = sys.modules.get("opentelemetry.instrumentation.instrumentor")
+    found = []
+    for cls in base.BaseInstrumentor.__subclasses__() if base else ():
+        with contextlib.suppress(TypeError):  # It is abstract, or takes arguments.
+            if cls().is_instrumented_by_opentelemetry:  # Instrumentors are singletons.
+                found.append(cls)
+    return found

@@ -1,0 +1,154 @@
+"""Sends calls to a pool of workers, in batches that are sized by how long the calls take."""
+
+import asyncio
+import pickle
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from evalbook.binding.steps import Step
+from evalbook.engine.calls import Attempt, Subject
+from evalbook.engine.failures import Failure
+from evalbook.engine.gate import Gate
+from evalbook.engine.options import Options
+from evalbook.engine.remote.parcel import pack
+from evalbook.engine.remote.pool import Pool, WorkerDied
+from evalbook.engine.remote.processes import ProcessPool
+from evalbook.engine.remote.site import CannotLoad, Request
+from evalbook.engine.stop import Stop
+from evalbook.engine.threads import Threads
+from evalbook.errors import UsageError
+from evalbook.rows.clock import now
+from evalbook.rows.results import TASK
+
+_BATCH_MICROSECONDS = 20_000
+"""Long enough to pay for the journey, and short enough that a death repeats little."""
+
+
+def open_pool(steps: Sequence[Step], options: Options) -> Pool:
+    """Start or reach the workers, and see that they can load the code. Blocks."""
+    settings = steps, options.timeout, options.set_global_tracer_provider
+    parcel = pack(*settings, by_value=False)
+    pool: Pool
+    if options.executor == "processes":
+        pool = ProcessPool(options.concurrency)
+    else:
+        from evalbook.engine.remote.dask import DaskPool
+
+        pool = DaskPool(options.executor)
+    try:
+        try:
+            pool.load(parcel)
+        except CannotLoad:
+            pool.load(pack(*settings, by_value=True))
+    except BaseException as error:
+        pool.close()
+        if isinstance(error, CannotLoad):
+            raise UsageError(
+                f"The workers cannot load the code: {error}. Install there what it imports."
+            ) from None
+        raise
+    return pool
+
+
+class _Waiting(NamedTuple):
+    request: Request
+    reply: "asyncio.Future[list[Attempt]]"
+
+
+class RemotePlace:
+    def __init__(self, pool: Pool, threads: Threads, gate: Gate, stop: Stop) -> None:
+        self._pool, self._threads, self._gate, self._stop = pool, threads, gate, stop
+        self._waiting: deque[_Waiting] = deque()
+        self._suspects: deque[_Waiting] = deque()
+        self._sending: set[asyncio.Task[None]] = set()
+        self._on_trial = self._sending_due = False
+        self._microseconds: dict[str, float] = {}
+
+    async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
+        request = Request([step.key for step in steps], subject, span_id)
+        waiting = _Waiting(request, asyncio.get_running_loop().create_future())
+        # A run that has begun goes ahead of those that have not.
+        (self._waiting.append if steps[0].key == TASK else self._waiting.appendleft)(waiting)
+        self._send_after(0)
+        return await waiting.reply
+
+    def _send_after(self, seconds: float) -> None:
+        if not self._sending_due:
+            self._sending_due = True
+            asyncio.get_running_loop().call_later(seconds, self._send)
+
+    def _send(self) -> None:
+        self._sending_due = False
+        if self._stop.reason:
+            self._turn_back_tasks()
+        if self._waiting and not self._gate.is_open():
+            self._send_after(0.01)
+        elif self._suspects or self._on_trial:
+            # With nothing else out, a second death can only be this request's doing.
+            if not self._sending:
+                self._on_trial = True
+                self._dispatch([self._suspects.popleft()])
+        else:
+            while self._waiting and len(self._sending) < self._pool.slots:
+                self._dispatch(self._next_batch())
+
+    def _turn_back_tasks(self) -> None:
+        for queue in (self._waiting, self._suspects):
+            for each in list(queue):
+                if each.reply.done() or each.request.steps == [TASK]:
+                    queue.remove(each)
+                    _answer(each, [])
+
+    def _next_batch(self) -> list[_Waiting]:
+        share = -(-len(self._waiting) // (self._pool.slots - len(self._sending)))
+        batch: list[_Waiting] = []
+        duration = 0.0
+        while self._waiting and duration < _BATCH_MICROSECONDS and len(batch) < share:
+            expected = self._microseconds.get(
+                self._waiting[0].request.steps[0], _BATCH_MICROSECONDS
+            )
+            if batch and expected >= _BATCH_MICROSECONDS:
+                break
+            batch.append(self._waiting.popleft())
+            duration += expected
+        return batch
+
+    def _dispatch(self, batch: list[_Waiting]) -> None:
+        self._sending.add(task := asyncio.create_task(self._exchange(batch)))
+        task.add_done_callback(self._sending.discard)
+
+    async def _exchange(self, batch: list[_Waiting]) -> None:
+        started, requests = now(), pickle.dumps([each.request for each in batch])
+        try:
+            replies = pickle.loads(await self._threads.run(self._pool.serve, requests))
+        except WorkerDied as death:
+            if self._on_trial:
+                failure = Failure("WorkerDied", f"the call killed its worker: {death}")
+                _answer(batch[0], [Attempt(batch[0].request.span_id, started, now(), [], failure)])
+            else:
+                self._suspects += batch
+        except Exception as error:
+            self._stop.request("error", error)
+            for each in batch:
+                _answer(each, [])
+        else:
+            for each, attempts in zip(batch, replies, strict=True):
+                self._receive(each, attempts)
+        finally:
+            self._on_trial = False
+            self._send_after(0)
+
+    def _receive(self, waiting: _Waiting, attempts: list[Attempt]) -> None:
+        if not attempts:
+            self._waiting.appendleft(waiting)
+            return
+        step, took = waiting.request.steps[0], attempts[-1].end_time - attempts[0].start_time
+        # Quick to rise and slow to fall, so that slow calls seldom share a batch.
+        self._microseconds[step] = max(took, 0.9 * self._microseconds.get(step, 0))
+        _answer(waiting, attempts)
+
+
+def _answer(waiting: _Waiting, attempts: list[Attempt]) -> None:
+    if not waiting.reply.done():
+        waiting.reply.set_result(attempts)

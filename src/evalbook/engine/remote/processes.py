@@ -1,0 +1,137 @@
+"""Worker processes on this machine.
+
+Not `multiprocessing`, which runs the user's script again in each child, and not an executor in
+which one death fails every call.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from typing import IO, Any
+
+from evalbook.engine.remote.pool import WorkerDied
+from evalbook.engine.remote.site import NO_REQUESTS, CannotLoad, has_hung_calls, serve_batch
+
+_CHILD = (
+    f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve_parent; serve_parent()"
+)
+
+
+class ProcessPool:
+    def __init__(self, concurrency: int) -> None:
+        self.slots = min(concurrency, os.cpu_count() or 1)
+        self._parcel = b""
+        self._closed = False
+        self._children: set[_Child] = set()
+        self._idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
+        for _ in range(self.slots):
+            self._add_child()
+
+    def load(self, parcel: bytes) -> None:
+        self._parcel = parcel
+        try:
+            self.serve(NO_REQUESTS)
+        except WorkerDied as death:
+            raise CannotLoad(str(death)) from None
+
+    def serve(self, requests: bytes) -> bytes:
+        child, is_fit = self._idle.get(), False
+        try:
+            reply, is_fit = child.ask(self._parcel, requests)
+        finally:
+            if is_fit:
+                self._idle.put(child)
+            else:
+                self._children.discard(child)
+                child.end(at_once=True)
+                self._add_child()
+        if isinstance(reply, CannotLoad):
+            raise reply
+        return bytes(reply)
+
+    def close(self) -> None:
+        self._closed = True
+        for child in list(self._children):
+            child.end(at_once=child.is_busy)
+
+    def _add_child(self) -> None:
+        if not self._closed:
+            self._children.add(child := _Child())
+            self._idle.put(child)
+
+
+class _Child:
+    def __init__(self) -> None:
+        # In a session of its own, it does not get the terminal's Ctrl-C, and can finish its call.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _CHILD, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._parcel: bytes | None = None
+        self.is_busy = False
+
+    def ask(self, parcel: bytes, requests: bytes) -> Any:
+        self.is_busy = True
+        try:
+            _send(self._input, (None if parcel is self._parcel else parcel, requests))
+            self._parcel = parcel
+            return pickle.load(self._output)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self._process.kill()
+            raise WorkerDied(f"its process ended with code {self._process.wait()}") from None
+        finally:
+            self.is_busy = False
+
+    def end(self, *, at_once: bool) -> None:
+        """Given a moment, it exits by itself, and its exporters flush."""
+        if not at_once:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                self._input.close()
+                self._process.wait(5)
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._input, self._output):
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+def serve_parent() -> None:
+    """The child's whole life."""
+    replies, orders = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Any]()
+    os.dup2(2, 1)  # What a task prints must not mix with the replies.
+    is_busy = threading.Event()
+
+    def listen(pipe: IO[bytes]) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                orders.put(pickle.load(pipe))
+        if is_busy.is_set():  # The parent was killed, so nobody would store the result.
+            os._exit(1)
+        orders.put(None)
+
+    threading.Thread(target=listen, args=(os.fdopen(os.dup(0), "rb"),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    parcel = b""
+    while order := orders.get():
+        parcel = order[0] or parcel
+        is_busy.set()
+        try:
+            reply: object = serve_batch(parcel, order[1])
+        except CannotLoad as error:
+            reply = error
+        is_busy.clear()
+        # A call that timed out is still computing, and only the end of this process stops it.
+        _send(replies, (reply, not has_hung_calls()))
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()

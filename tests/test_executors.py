@@ -1,0 +1,150 @@
+"""Processes and Dask change where calls run, and nothing else."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import dask
+import httpx
+import openai
+import pytest
+from distributed import Client, LocalCluster
+from openinference.instrumentation.openai import OpenAIInstrumentor
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from support import completion, numbers, only_run, outputs, run
+
+import evalbook as eb
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # The scheduler serves HTTP even with no dashboard, on every interface unless told.
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        ) as started,
+        Client(started, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(params=["processes", "dask"])
+def far(request):
+    executor = request.getfixturevalue("cluster") if request.param == "dask" else "processes"
+    return {"executor": executor, "concurrency": 8}
+
+
+def test_lambdas_and_async_code_run_elsewhere_and_are_stored_here(far):
+    here = os.getpid()
+
+    async def away(output):
+        return os.getpid() != here
+
+    evaluators = {"same": lambda output, input: output[0] == input, "away": away}
+    experiment = run(numbers(300), lambda n: print(end="") or [n, os.getpid()], evaluators, **far)
+    assert [n for n, _ in outputs(experiment)] == list(range(300))
+    assert here not in {pid for _, pid in outputs(experiment)}
+    assert [(each.mean, each.scored) for each in experiment.summary().metrics.values()] == [
+        (1, 300)
+    ] * 2
+
+
+def test_timeouts_retries_429s_and_resume_work_as_they_do_locally(far, home, model):
+    model.respond = lambda body: (200 if model.requests[1:] else 429, {"retry-after-ms": 50}, {})
+    url = model.url
+
+    def task(input):
+        with (home / str(input)).open("a") as calls:
+            calls.write("x")
+        if input == 0 and not (home / "mended").exists():
+            time.sleep(10)
+        if input == 1 and (home / "1").read_text() == "x":
+            raise ConnectionError
+        if input == 2:
+            httpx.post(url, json={}).raise_for_status()
+
+    experiment = run(numbers(4), task, timeout=1.5, retries=1, **far)
+    assert [each.error for each in experiment.runs.values()] == [
+        "TimeoutError: timed out after 1.5 s",
+        *[None] * 3,
+    ]
+    (home / "mended").touch()
+    assert eb.resume_experiment(experiment, task, **far).summary().failed == 0
+    assert [len((home / str(n)).read_text()) for n in range(4)] == [3, 2, 2, 1]
+
+
+def test_spans_and_cost_come_back_and_reach_the_users_provider(far, model):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer, url = provider.get_tracer("app"), f"{model.url}/v1"
+    model.respond = lambda body: completion("ok", "m")
+
+    def task(input):
+        with tracer.start_as_current_span("step"):
+            openai.OpenAI(base_url=url, api_key="k").chat.completions.create(model="m", messages=[])
+
+    OpenAIInstrumentor().instrument()
+    try:
+        experiment = run(numbers(1), task, prices={"m": (1e6, 0)}, tracer_provider=provider, **far)
+    finally:
+        OpenAIInstrumentor().uninstrument()
+    stored = only_run(experiment)
+    names = ["Run", "Task: task", "step", "ChatCompletion"]
+    assert ([span.name for span in eb.get_trace(stored.trace_id)], stored.usage.cost) == (names, 10)
+    sent = {span.name: span for span in exporter.get_finished_spans()}
+    assert [sent[name].parent.span_id for name in names[1:]] == [
+        sent[name].context.span_id for name in names[:-1]
+    ]
+    assert trace.format_trace_id(sent["step"].context.trace_id) == stored.trace_id
+
+
+def test_a_dying_worker_loses_no_run_and_a_killer_fails_alone(far, home):
+    def task(input):
+        if input == 30 or (input == 10 and not (home / "died").exists()):
+            (home / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return input
+
+    experiment = run(numbers(40), task, **far)
+    assert outputs(experiment) == [None if n == 30 else n for n in range(40)]
+    assert "killed its worker" in eb.get_experiment_runs(experiment, status="FAILED")[0].error
+
+
+def test_code_that_cannot_be_sent_is_refused_before_the_start_by_name(far):
+    guard = threading.Lock()
+
+    def helper():
+        return guard.locked()
+
+    with pytest.raises(eb.UsageError, match=r"evaluator 'judge'.*'guard', of type lock"):
+        run(numbers(1), abs, {"judge": lambda output: helper()}, **far)
+    assert eb.list_experiments() == []
+
+
+def test_a_scheduler_is_reached_by_address_with_code_that_its_workers_cannot_import(
+    cluster, cli, monkeypatch, home
+):
+    monkeypatch.syspath_prepend(home)
+    Path("only_here.py").write_text("FACTOR = 3\ndef task(input):\n    return input * FACTOR\n")
+    eb.create_dataset("d", numbers(3))
+    cli("run", "only_here.py:task", "--dataset", "d", "--executor", cluster.scheduler.address)
+    assert outputs(eb.get_experiment("task")) == [0, 3, 6]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"executor": "threads"}, {"executor": "processes", "use_batch_span_processor": False}],
+)
+def test_a_wrong_executor_is_refused(options):
+    with pytest.raises(eb.UsageError, match="executor"):
+        run(numbers(1), abs, **options)
