@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+from evalbook.store.addresses import without_secrets
 from evalbook.store.locations import open_store, resolve, scratch_store
 from evalbook.store.protocol import Store
 
@@ -13,6 +14,7 @@ Holder = TypeVar("Holder")
 class Client:
     """A store's location, with its connections.
 
+    A location is a SQLite file's path, a `postgresql://` URL or a server's `http(s)://` URL.
     The default is `$EVALBOOK_URL`, else `.evalbook/evalbook.db` in this folder or one above.
 
     >>> list_datasets(client=Client("results.db"))
@@ -24,7 +26,7 @@ class Client:
         self._store = open_store(self._location)
 
     def __repr__(self) -> str:
-        return f"Client({self._location!r})"
+        return f"Client({location_of(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._location,)
@@ -44,6 +46,14 @@ class ScratchClient(Client):
         return self
 
 
+class ServedClient(Client):
+    """A server's own store, for its routes. Messages that reach visitors do not say where it is."""
+
+    def __init__(self, store: Store) -> None:
+        self._location = "this server"
+        self._store = store
+
+
 ClientLike: TypeAlias = Client | str | os.PathLike[str] | None
 
 
@@ -61,7 +71,7 @@ def store_of(client: Client) -> Store:
 
 def location_of(client: Client) -> str:
     """Fit to be shown."""
-    return client._location
+    return without_secrets(client._location)
 
 
 def remembering(client: Client, record: Holder) -> Holder:

@@ -1,16 +1,29 @@
 """What the SQL store needs from a database, and the bulk reads and writes that all share."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Connection, Executable, Table
 
+from evalbook.errors import DataError, StoreError
+
 PAGE_CHARACTERS = 8_000_000
 _ROWS_PER_STATEMENT = 250
+# Without these a database server sends the whole result at once. SQLite never does.
+_STREAMED = {"stream_results": True, "max_row_buffer": 250}
 
 Row = TypeVar("Row")
+
+
+class Outage(StoreError):
+    """The database is out of reach, and may come back."""
+
+
+def unstorable(cause: object) -> DataError:
+    return DataError(f"The store cannot hold one of the values: {cause}. Nothing was stored.")
 
 
 class Database(Protocol):
@@ -37,12 +50,14 @@ def upsert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) 
     key = [quote(column.name) for column in table.primary_key]
     changes = ",".join(f"{name}=excluded.{name}" for name in names if name not in key)
     slots = f"({','.join([marker] * len(names))})"
+    key_of = operator.itemgetter(*map(names.index, key))
     remaining = iter(rows)
-    while chunk := list(itertools.islice(remaining, _ROWS_PER_STATEMENT)):
+    # PostgreSQL refuses a statement that has one key twice.
+    while chunk := {key_of(row): row for row in itertools.islice(remaining, _ROWS_PER_STATEMENT)}:
         connection.exec_driver_sql(
             f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join([slots] * len(chunk))} "
             f"ON CONFLICT ({','.join(key)}) DO UPDATE SET {changes}",
-            tuple(itertools.chain.from_iterable(chunk)),
+            tuple(itertools.chain.from_iterable(chunk.values())),
         )
 
 
@@ -54,7 +69,7 @@ def read_page(
 ) -> list[Row]:
     """Read rows until they run out or grow large."""
     page, size = [], 0
-    with connection.execute(query) as result:
+    with connection.execute(query, execution_options=_STREAMED) as result:
         for row in map(make, result):
             page.append(row)
             size += characters(row)

@@ -2,33 +2,53 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 
-from evalbook.errors import UsageError
+from evalbook.errors import UsageError, require_extra
+from evalbook.store.addresses import without_secrets
 from evalbook.store.protocol import Store
 from evalbook.store.sql import SqlStore
 from evalbook.store.sqlite import DEFAULT_FOLDER, ScratchDatabase, SqliteFile
 
+# Taken for a path, one of these would make a file whose name may hold a password.
+_MISTYPED_URL = re.compile(r"^(postgres(ql)?|https?):|^(localhost|[\d.]+):\d+/?$|\bpassword=")
+
 
 def resolve(location: str | os.PathLike[str] | None) -> str:
     """A URL as it is, a path made absolute, or the default."""
-    if location is None:
-        location = os.environ.get("EVALBOOK_URL") or _nearest_folder() / "evalbook.db"
+    default = os.environ.get("EVALBOOK_URL")
+    # Hints show the default without its password, and must work as shown.
+    if location is None or (default and location == without_secrets(default)):
+        location = default or _nearest_folder() / "evalbook.db"
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise UsageError(f"client= takes a Client, a path or a URL, not {location!r}.")
     text = os.fspath(location)
-    return text if "://" in text else str(Path(text).expanduser().resolve())
+    if "://" in text:
+        return text.strip()
+    if _MISTYPED_URL.search(text):
+        raise UsageError(
+            "The location looks like a connection string, but is no URL. Give it as text, in the "
+            "form postgresql://user:password@host/database or http://host:port."
+        )
+    return str(Path(text).expanduser().resolve())
 
 
 @functools.lru_cache(maxsize=8)
 def open_store(location: str) -> Store:
     """The store at a resolved location. Nothing is read or created until it is used."""
-    if "://" in location:
-        raise UsageError(
-            f"A location cannot start with {location.partition('://')[0]}://. "
-            "Give a SQLite file's path."
-        )
-    return SqlStore(SqliteFile(Path(location)))
+    scheme, is_url, _ = location.partition("://")
+    if not is_url:
+        return SqlStore(SqliteFile(Path(location)))
+    if scheme in ("postgresql", "postgres"):
+        require_extra("postgres", "A postgresql:// location", "psycopg")
+        from evalbook.store.postgres import Postgres
+
+        return SqlStore(Postgres(location))
+    raise UsageError(
+        f"A location cannot start with {scheme}://. "
+        "Give a SQLite file's path, a postgresql:// URL or a server's http(s):// URL."
+    )
 
 
 def scratch_store() -> Store:

@@ -43,7 +43,7 @@ class SqliteFile:
     def reading(self) -> Iterator[Connection]:
         with self._errors():
             exists = self._open(create=False)
-            with self._read() if exists else _empty().reading() as connection:
+            with self._read() if exists else empty_database().reading() as connection:
                 yield connection
 
     @contextmanager
@@ -159,7 +159,7 @@ class ScratchDatabase:
 
 
 @functools.cache
-def _empty() -> ScratchDatabase:
+def empty_database() -> ScratchDatabase:
     return ScratchDatabase()
 
 

@@ -1,0 +1,58 @@
+"""`evalbook serve`."""
+
+import signal
+import sys
+
+import click
+
+from evalbook.api.client import Client, location_of, store_of
+from evalbook.cli.common import client_option, say
+from evalbook.errors import UsageError, require_extra
+from evalbook.store.addresses import api_key
+from evalbook.store.sql import SqlStore
+
+
+@click.command()
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. One that other machines reach needs $EVALBOOK_API_KEY.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=6160,
+    show_default=True,
+    help="0 takes any free port.",
+)
+@client_option
+def serve(host: str, port: int, client: str | None) -> None:
+    """Serve a store: its pages, and its data to a team. Prints the server's URL.
+
+    With $EVALBOOK_API_KEY set, every request needs that key.
+    """
+    require_extra("server", "evalbook serve", "fastapi", "uvicorn")
+    from evalbook.server.app import create_app
+    from evalbook.server.listening import http_server, listen, url_of
+
+    served, key = Client(client), api_key()
+    store = store_of(served)
+    if not isinstance(store, SqlStore):
+        raise UsageError(
+            f"{location_of(served)} is a server already. "
+            "Pass --client with a SQLite file's path or a postgresql:// URL."
+        )
+    store.datasets("")  # A store that cannot be used is refused now, not at each request.
+    server = http_server(create_app(store, key))
+    # The HTTP server shuts down first, and then passes the signal on to this handler.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        with listen(host, port, key) as listener:
+            needs = " Requests need the API key." if key else ""
+            say(f"Serving {location_of(served)}.{needs} Ctrl-C stops it.")
+            click.echo(url_of(listener))
+            server.run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        store.database.close()

@@ -1,0 +1,1 @@
+"""`evalbook serve`: one store over HTTP, for evalbook's own clients, Phoenix's and browsers."""

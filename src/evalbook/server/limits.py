@@ -1,0 +1,115 @@
+"""Bounds on what a request may hold. Routes get a whole, decompressed body."""
+
+import json
+import zlib
+from typing import NoReturn
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from evalbook.errors import DataError
+from evalbook.jsonable import Json
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_NESTING = 256
+"""Room for a value of `jsonable.MAX_DEPTH` levels inside a request's own structure."""
+
+_WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
+_FRAMING = (b"content-encoding", b"content-length", b"transfer-encoding")
+
+
+class BodyLimit:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            body = await _read_body(Request(scope, receive))
+        except ClientDisconnect:
+            return None
+        except HTTPException as refusal:
+            response = PlainTextResponse(refusal.detail, refusal.status_code)
+            return await response(scope, receive, send)
+
+        headers = [header for header in scope["headers"] if header[0] not in _FRAMING]
+        headers.append((b"content-length", b"%d" % len(body)))
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app({**scope, "headers": headers}, replay, send)
+
+
+def parse_json(body: bytes | str) -> Json:
+    """Parse JSON that a client sent, or raise `DataError`."""
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise DataError(f"The request is not valid JSON: {error}.") from None
+    level: list[Json] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) is list or type(child) is dict
+        ]
+        if not level:
+            return value
+    raise _too_deep()
+
+
+async def _read_body(request: Request) -> bytes:
+    window_bits = _window_bits(request.headers)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        _require_room(int(declared))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _require_room(len(body))
+    return _decompress(body, window_bits) if window_bits and body else bytes(body)
+
+
+def _window_bits(headers: Headers) -> int | None:
+    encoding = headers.get("content-encoding", "identity").strip().lower()
+    if encoding != "identity" and encoding not in _WINDOW_BITS:
+        raise HTTPException(415, "That Content-Encoding is unknown. Send gzip, deflate or none.")
+    return _WINDOW_BITS.get(encoding)
+
+
+def _decompress(packed: bytearray, window_bits: int) -> bytes:
+    stream = zlib.decompressobj(window_bits)
+    try:
+        body = stream.decompress(packed, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise HTTPException(400, f"The body does not fit its Content-Encoding: {error}.") from None
+    _require_room(len(body))
+    if not stream.eof or stream.unused_data:
+        raise HTTPException(400, "The compressed body must be exactly one whole stream.")
+    return body
+
+
+def _require_room(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(
+            413,
+            f"A body may hold {MAX_BODY_BYTES >> 20} MiB after decompression. "
+            "Send the data in several requests.",
+        )
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _too_deep() -> DataError:
+    return DataError(f"The request nests more than {MAX_NESTING} levels deep. Flatten it.")

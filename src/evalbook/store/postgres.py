@@ -1,0 +1,179 @@
+"""A PostgreSQL database, made to keep and to order what SQLite does."""
+
+import functools
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import Dumper, Loader
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import Connection, Engine, create_engine
+from sqlalchemy.exc import DBAPIError, StatementError
+
+from evalbook.errors import EvalbookError, StoreError, UsageError
+from evalbook.store import schema, tables
+from evalbook.store.addresses import without_secrets
+from evalbook.store.database import Outage, unstorable
+from evalbook.store.sqlite import MAX_BUSY_SECONDS, empty_database
+
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "evalbook"}
+# An @ or a / in a password would make the rest of it pass for the host, which errors name.
+_UNAMBIGUOUS_URL = re.compile(r"\w+://([^@/]*@)?[^@]*")
+_SECRET_IN_USER = re.compile(r"\w+://[^@:]*\?.*@")
+
+_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+# A writer that is suspended while it has the turn loses its connection, not everyone's time.
+_TAKE_TURN = f"""
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL lock_timeout = '{MAX_BUSY_SECONDS}s';
+    SET LOCAL idle_in_transaction_session_timeout = '120s';
+    SELECT pg_advisory_xact_lock({int.from_bytes(b"evalbook")})
+"""
+# SQLSTATE classes: bad data, a broken constraint and a size limit; a lost or refused connection.
+_VALUE_STATES = ("22", "23", "54")
+_OUTAGE_STATES = ("08", "57P")
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Postgres:
+    def __init__(self, url: str) -> None:
+        self._engine = create_engine(
+            "postgresql+psycopg://",
+            creator=functools.partial(_connect, _settings(url)),
+            pool_size=4,
+            max_overflow=12,
+            pool_timeout=MAX_BUSY_SECONDS,
+            pool_use_lifo=True,
+            pool_pre_ping=True,
+            use_native_hstore=False,
+        )
+        self._shown = without_secrets(url)
+        self._is_ready = False
+        _engines.add(self._engine)
+        weakref.finalize(self, self._engine.dispose)
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with self._errors():
+            exists = self._open(create=False)
+            with self._begin(_READ) if exists else empty_database().reading() as connection:
+                yield connection
+
+    @contextmanager
+    def writing(self, *, create: bool = False) -> Iterator[Connection]:
+        with self._errors():
+            if not self._open(create=create):
+                raise StoreError(f"The store {self._shown} is gone. Were its tables dropped?")
+            with self._begin(_TAKE_TURN) as connection:
+                yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _open(self, *, create: bool) -> bool:
+        if self._is_ready:
+            return True
+        with self._begin(_READ) as connection:
+            self._require_unicode(connection)
+            revision = schema.revision_of(connection, self._shown)
+        if revision is None and not create:
+            return False
+        if revision != tables.REVISION:
+            with self._begin(_TAKE_TURN) as connection:
+                schema.bring_up_to_date(connection, self._shown)
+        self._is_ready = True
+        return True
+
+    def _require_unicode(self, connection: Connection) -> None:
+        encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+        if encoding not in ("UTF8", "SQL_ASCII"):  # The second keeps any bytes as they come.
+            raise StoreError(
+                f"The database {self._shown} has the encoding {encoding}, which cannot hold all "
+                "text. Use one made with CREATE DATABASE … ENCODING 'UTF8' TEMPLATE template0."
+            )
+
+    @contextmanager
+    def _begin(self, preamble: str) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            connection.exec_driver_sql(preamble + _PLANNING).close()
+            yield connection
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (StatementError, psycopg.Error, UnicodeEncodeError, OverflowError) as error:
+            self._is_ready = False
+            # The cause is left out, since a traceback's variables may hold the password.
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> EvalbookError:
+        cause = getattr(error, "orig", error)
+        reason = str(cause).partition("\n")[0].rstrip(".")
+        state = getattr(cause, "sqlstate", None) or ""
+        if not isinstance(cause, psycopg.Error) or state.startswith(_VALUE_STATES):
+            return unstorable(reason)
+        is_lost = isinstance(error, DBAPIError) and error.connection_invalidated
+        never_answered = isinstance(cause, psycopg.OperationalError) and not state
+        if is_lost or never_answered or state.startswith(_OUTAGE_STATES):
+            return Outage(
+                f"The database {self._shown} cannot be reached: {reason}. "
+                "Check the URL and the password, and that PostgreSQL is running."
+            )
+        return StoreError(
+            f"The database {self._shown} cannot be used: {reason}. "
+            "Check the user's privileges and the free disk space."
+        )
+
+
+_PLANNING = ""
+
+
+class _TextDumper(Dumper):
+    """PostgreSQL's text cannot hold NUL. These escapes keep both equality and order."""
+
+    def dump(self, obj: str) -> bytes:
+        return obj.encode().replace(b"\1", b"\1\2").replace(b"\0", b"\1\1")
+
+
+class _TextLoader(Loader):
+    def load(self, data: Buffer) -> str:
+        text = str(data, "utf-8")
+        return text.replace("\1\1", "\0").replace("\1\2", "\1") if "\1" in text else text
+
+
+def _settings(url: str) -> dict[str, Any]:
+    try:
+        if _UNAMBIGUOUS_URL.fullmatch(url) and not _SECRET_IN_USER.match(url):
+            return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "utf8"}
+    except (psycopg.Error, UnicodeError):
+        pass  # Its message would quote the password.
+    raise UsageError(
+        "The PostgreSQL URL cannot be read. Its form is postgresql://user:password@host:port/"
+        "database?option=value. Inside a part, write @ as %40, / as %2F and % as %25."
+    )
+
+
+def _connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:
+    # A prepared statement keeps the plan that it was given while its table was small.
+    connection = psycopg.connect(**settings, prepare_threshold=None)
+    connection.adapters.register_dumper(str, _TextDumper)
+    for kind in ("text", "varchar"):
+        connection.adapters.register_loader(kind, _TextLoader)
+    return connection
+
+
+def _forget_connections() -> None:
+    for engine in list(_engines):
+        engine.dispose(close=False)
+
+
+if hasattr(os, "register_at_fork"):
+    # The parent goes on using them.
+    os.register_at_fork(after_in_child=_forget_connections)

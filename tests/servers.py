@@ -1,0 +1,147 @@
+"""Real servers on loopback: PostgreSQL, and evalbook's own."""
+
+import atexit
+import functools
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+import pytest
+from support import missing_program, wait_until
+
+from evalbook.server.app import create_app
+from evalbook.server.listening import http_server, listen, url_of
+from evalbook.store.locations import open_store, resolve
+
+PASSWORD = "correct-horse"
+
+
+@pytest.fixture
+def postgres():
+    """The URL of an empty database. It holds `PASSWORD`."""
+    with postgres_server().database() as url:
+        yield url
+
+
+@contextmanager
+def served(location, api_key=None):
+    """Serve a store from a thread of this process, and give the server's URL."""
+    server = http_server(create_app(open_store(resolve(location)), api_key))
+    with listen("127.0.0.1", 0, api_key) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        url = url_of(listener)
+        thread.start()
+        wait_until(lambda: server.started or not thread.is_alive())
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class ServerProcess:
+    """`evalbook serve`, which can be killed and started again on its port."""
+
+    def __init__(self, location):
+        self._location, self._port = location, "0"
+
+    def start(self):
+        command = ["evalbook", "serve", "--port", self._port, "--client", str(self._location)]
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", *command], stdout=pipe, stderr=pipe, text=True
+        )
+        self.url = self.process.stdout.readline().strip()
+        assert self.url, self.process.stderr.read()
+        self._port = self.url.rpartition(":")[2]
+
+    def stop(self, how=signal.SIGKILL):
+        """Returns what it wrote to stderr."""
+        self.process.send_signal(how)
+        return self.process.communicate(timeout=60)[1]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        if self.process.returncode is None:
+            self.stop()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@functools.cache
+def postgres_server():
+    server = PostgresServer()
+    atexit.register(server.remove)
+    server.start()
+    return server
+
+
+class PostgresServer:
+    def __init__(self):
+        found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")), shutil.which("initdb")]
+        if not any(found):
+            missing_program("PostgreSQL")
+        self._programs = Path(next(filter(None, found))).parent
+        self._folder = Path(tempfile.mkdtemp(prefix="evalbook-postgres-"))
+        self._port, self._numbers, self._maker = free_port(), itertools.count(), os.getpid()
+        # PostgreSQL refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+        (self._folder / "password").write_text(PASSWORD)
+        if self._user:
+            for path in (self._folder, self._folder / "password"):
+                shutil.chown(path, self._user)
+        # A language's own order of letters, as most real databases have.
+        locale = ["--locale=C", "--locale-provider=icu", "--icu-locale=en", "--encoding=UTF8"]
+        access = ["--username=evalbook", "--pwfile=password", "--auth=password"]
+        self._run("initdb", "--no-sync", *locale, *access)
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -c unix_socket_directories= -c fsync=off"
+        self._run("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+
+    def remove(self):
+        if os.getpid() == self._maker:
+            if (self._folder / "data" / "postmaster.pid").exists():
+                self.stop()
+            shutil.rmtree(self._folder)
+
+    @contextmanager
+    def database(self, options=""):
+        name = f"test_{next(self._numbers)}"
+        self._execute(f"CREATE DATABASE {name} {options}")
+        try:
+            yield self._url(name)
+        finally:
+            self._execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _url(self, database):
+        return f"postgresql://evalbook:{PASSWORD}@127.0.0.1:{self._port}/{database}"
+
+    def _execute(self, statement):
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "--pgdata=data", *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, user=self._user, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
