@@ -250,7 +250,8 @@ def _with_source(found: analysis.Comparison, source: _Source) -> Comparison:
     slices = {
         name: _with_source(part, source._replace(part=name)) for name, part in found.slices.items()
     }
-    return Comparison(**dict(vars(found), slices=slices, source=source))
+    fields: dict[str, Any] = {**vars(found), "slices": slices}
+    return Comparison(**fields, source=source)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The summary as users get it: one that prints itself."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from evalbook.analysis import summary
 from evalbook.analysis.results import load_results
@@ -25,4 +26,5 @@ def summary_of(store: Store, record: ExperimentRecord, by: str | None) -> Summar
 
 def _printing(found: summary.Summary) -> Summary:
     slices = {name: _printing(part) for name, part in found.slices.items()}
-    return Summary(**dict(vars(found), slices=slices))
+    fields: dict[str, Any] = {**vars(found), "slices": slices}
+    return Summary(**fields)
