@@ -2,6 +2,7 @@ import json
 
 import pytest
 from markdown_it import MarkdownIt
+from rich.console import Console
 from scoring import CRASH, fields, replayed, score
 from support import correct, double, numbers, run
 
@@ -212,6 +213,13 @@ def test_markdown_fits_a_comment_however_many_slices_and_long_outputs():
     markdown = eb.compare(old, new, by="n").to_markdown()
     assert len(markdown) < 10_000
     assert "170 more rows" in markdown
+
+
+def test_a_narrow_terminal_keeps_each_row_on_one_line(capsys):
+    old, new = (replayed([each] * 30, metadata=lambda n: {"team": "returns"}) for each in (0, 1))
+    Console(width=80).print(eb.compare(old, new, by="team"))
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("returns"))
+    assert "[+0.773, +1.000]" in row
 
 
 def test_the_command_prints_text_json_or_markdown(cli):

@@ -1,8 +1,11 @@
 """A comparison and a check, for the terminal."""
 
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
 
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.gate import Finding
@@ -10,6 +13,7 @@ from evalbook.report import comparison_words as wording
 from evalbook.report.terminal import table, text
 
 _VALUE_WIDTH = 40
+_LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
 _COLOURS = {
     "better": "green",
     "passed": "green",
@@ -27,7 +31,7 @@ def show_comparison(
     parts: list[RenderableType] = [text(wording.headline(comparison), f"bold {colour}")]
     for cells in (wording.metric_table(comparison), wording.slice_table(comparison)):
         if cells.rows and comparison.paired:
-            parts += ["", _with_coloured_verdicts(cells)]
+            parts += ["", _Differences(cells)]
     if notes := wording.notes(comparison):
         parts += ["", *map(text, notes)]
     if comparison.paired:
@@ -45,9 +49,26 @@ def show_findings(name: str, findings: Sequence[Finding]) -> RenderableType:
     return Group(*lines)
 
 
-def _with_coloured_verdicts(cells: wording.Cells) -> RenderableType:
-    at = cells.headings.index("verdict")
-    rows = (
-        (*row[:at], text(row[at], _COLOURS.get(row[at], "")), *row[at + 1 :]) for row in cells.rows
-    )
-    return table(cells.headings, rows)
+@dataclass(frozen=True)
+class _Differences:
+    """A table that gives up its lesser columns rather than break numbers over lines."""
+
+    cells: wording.Cells
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for dropped in range(len(_LESSER_COLUMNS) + 1):
+            built = self._without(_LESSER_COLUMNS[:dropped])
+            unbounded = options.update_width(sys.maxsize)
+            if console.measure(built, options=unbounded).maximum <= options.max_width:
+                break
+        yield built
+
+    def _without(self, dropped: Sequence[str]) -> Table:
+        headings, rows = self.cells
+        kept = [at for at, heading in enumerate(headings) if heading not in dropped]
+        verdict = headings.index("verdict")
+        cells = (
+            [text(row[at], _COLOURS.get(row[at], "") if at == verdict else "") for at in kept]
+            for row in rows
+        )
+        return table([headings[at] for at in kept], cells)
