@@ -2,89 +2,101 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from evalbook.errors import DataError, UsageError
-from evalbook.jsonable import to_json
-from evalbook.records import Example
+from evalbook.jsonable import Json, encode
 from evalbook.rows.datasets import ExampleRow
-from evalbook.sources.files import file_rows
+from evalbook.sources.files import DELIMITED, file_rows, format_of
 from evalbook.sources.frames import frame_rows, is_frame
-from evalbook.sources.ids import IdLedger
+from evalbook.sources.mapping import Mapper
+from evalbook.sources.naming import Namer
 from evalbook.sources.options import SourceOptions
-from evalbook.sources.roles import Layout, lay_out, require_column
-
-_MAX_LAYOUTS_KEPT = 1000
+from evalbook.sources.reading import MAX_EXAMPLE_CHARACTERS, Rows, Unreadable, log, quoted
+from evalbook.sources.roles import Layout
 
 
 def read_examples(
-    source: Any, options: SourceOptions, announce: Callable[[Layout], None]
+    source: Any,
+    options: SourceOptions,
+    announce: Callable[[Layout], None],
+    stored: Iterable[ExampleRow] | None = None,
 ) -> Iterator[ExampleRow]:
-    """Stream a source's examples. `announce` is told the roles of the first row."""
-    origin = os.fspath(source) if isinstance(source, str | os.PathLike) else "The source"
-    layouts = _Layouts(options, announce)
-    with IdLedger() as ids:
-        for place, row in _placed_rows(source):
-            try:
-                fields = layouts.fields(row)
-                given = fields.pop("id")
-                id = ids.derived(fields["input"]) if given in (None, "") else ids.given(given)
-            except DataError as error:
-                raise DataError(f"{origin}, {place}: {error}") from None
-            yield ExampleRow.of(Example(id=id, **fields))
+    """Stream a source's examples. `announce` is told the roles of the first row.
+
+    `stored` are the examples that these are to be added to.
+    """
+    is_file = isinstance(source, str | os.PathLike)
+    origin = os.fspath(source) if is_file else "The source"
     try:
-        layouts.finish()
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from None
+        rows, mapper = _open(source, options, announce)
+        with ExitStack() as stack:
+            stack.enter_context(closing(rows))
+            yield from _examples(rows, mapper, Namer(stack, stored), origin)
+    except Unreadable as error:
+        raise DataError(f"{', '.join(filter(None, [origin, error.place]))}: {error}") from None
+    # In a frame, NaN is the usual way to say that a cell is empty.
+    if is_file and mapper.converter.saw_nonfinite:
+        log.warning(f"{origin}: NaN and infinity were stored as null.")
 
 
-def _placed_rows(source: Any) -> Iterator[tuple[str, object]]:
+def _open(
+    source: Any, options: SourceOptions, announce: Callable[[Layout], None]
+) -> tuple[Rows, Mapper]:
     if isinstance(source, str | os.PathLike):
-        return file_rows(Path(source).expanduser())
-    if is_frame(source):
-        source = frame_rows(source)
-    elif isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
+        path = Path(source).expanduser()
+        format = format_of(path, options)
+        mapper = Mapper(options, announce, tabular=format.tabular, text_only=format is DELIMITED)
+        return file_rows(path, format, options), mapper
+    tabular = is_frame(source)
+    if not tabular and (isinstance(source, Mapping | bytes) or not isinstance(source, Iterable)):
         raise UsageError(
             "A source is a path, a data frame or an iterable of dicts or Examples, "
             f"not {type(source).__name__}."
         )
-    return ((f"row {number}", row) for number, row in enumerate(source, 1))
+    options.allow_only((), "a data frame" if tabular else "rows that are in memory")
+    numbered = enumerate(frame_rows(source) if tabular else source, 1)
+    rows = ((f"row {number}", row) for number, row in numbered)
+    return rows, Mapper(options, announce, tabular=tabular, text_only=False)
 
 
-class _Layouts:
-    """Lays out each set of columns once. Rows of JSON need not all have the same."""
+def _examples(rows: Rows, mapper: Mapper, namer: Namer, origin: str) -> Iterator[ExampleRow]:
+    first_empty, empty_count = "", 0
+    for place, row in rows:
+        try:
+            fields = mapper.fields(row)
+            example = namer.example(fields)
+            if example and example.characters() > MAX_EXAMPLE_CHARACTERS:
+                raise DataError(_too_long(fields))
+        except DataError as error:
+            raise Unreadable(str(error), place) from None
+        if _is_empty(fields["input"]):
+            first_empty, empty_count = first_empty or place, empty_count + 1
+        if example:
+            yield example
+    try:
+        mapper.finish()
+    except DataError as error:
+        raise Unreadable(str(error)) from None
+    if empty_count:
+        others = f", as in {empty_count - 1:,} more" * (empty_count > 1)
+        log.warning(
+            f"{origin}, {first_empty}: the input is empty{others}. A row of totals, units or "
+            "notes counts as an example until it is removed."
+        )
 
-    def __init__(self, options: SourceOptions, announce: Callable[[Layout], None]) -> None:
-        self._options, self._announce = options, announce
-        self._known: dict[tuple[str, ...], Layout] = {}
-        self._first: Layout | None = None
-        self._columns: dict[str, None] = {}
 
-    def fields(self, row: object) -> dict[str, Any]:
-        if not isinstance(row, Mapping):
-            raise DataError(
-                f'a row must be a dict, not {type(row).__name__}. Wrap it: {{"input": ...}}.'
-            )
-        cells = to_json(row, "row")
-        columns = tuple(cells)
-        return (self._known.get(columns) or self._lay_out(columns)).fields(cells)
+def _is_empty(input: Json) -> bool:
+    values = list(input.values()) if type(input) is dict else [input]
+    return not any(values) and all(value in (None, "") for value in values)
 
-    def finish(self) -> None:
-        if self._first is None:
-            raise DataError("there are no rows. A dataset needs at least one example.")
-        options = self._options
-        for key in (*(options.output_keys or ()), *(options.metadata_keys or ())):
-            require_column(key, self._columns)
-        if options.split_key:
-            require_column(options.split_key, self._columns)
 
-    def _lay_out(self, columns: tuple[str, ...]) -> Layout:
-        layout = lay_out(columns, self._options, self._first)
-        self._columns.update(dict.fromkeys(columns))
-        if len(self._known) < _MAX_LAYOUTS_KEPT:
-            self._known[columns] = layout
-        if self._first is None:
-            self._first = layout
-            self._announce(layout)
-        return layout
+def _too_long(fields: dict[str, Any]) -> str:
+    cells = fields["dataset_row"] or fields
+    longest = max(cells, key=lambda name: len(encode(cells[name])))
+    return (
+        f"the example is over the limit of {MAX_EXAMPLE_CHARACTERS:,} characters, mostly in column "
+        f"{quoted(longest)}. Keep content of this size in a file, and its path in the column."
+    )

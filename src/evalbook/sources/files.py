@@ -1,26 +1,57 @@
-"""Reads the rows of a file."""
+"""Picks the reader for a file. Each is imported when it is first needed."""
 
-import csv
-import json
-from collections.abc import Iterator
+import importlib
 from pathlib import Path
+from typing import NamedTuple
 
-from evalbook.errors import DataError
+from evalbook.sources.options import SourceOptions
+from evalbook.sources.reading import Rows, Unreadable
 
-SUFFIXES = (".csv", ".jsonl")
+
+class Format(NamedTuple):
+    module: str
+    reader: str
+    options: tuple[str, ...]
+    tabular: bool
+    """Whether every row has the same columns."""
 
 
-def file_rows(path: Path) -> Iterator[tuple[str, object]]:
-    """Each row with its place, such as `line 3`."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise DataError(f"{path} is of no known format. Use one of {', '.join(SUFFIXES)}.")
+DELIMITED = Format("delimited", "delimited_rows", ("encoding", "delimiter", "columns"), True)
+_JSON_LINES = Format("json_files", "json_line_rows", ("encoding",), False)
+_YAML = Format("yaml_files", "yaml_rows", ("encoding", "records_key"), False)
+_WORKBOOK = Format("workbooks", "workbook_rows", ("sheet", "columns"), True)
+_FORMATS = {
+    ".csv": DELIMITED,
+    ".tsv": DELIMITED,
+    ".jsonl": _JSON_LINES,
+    ".ndjson": _JSON_LINES,
+    ".json": Format("json_files", "json_rows", ("encoding", "records_key"), False),
+    ".yaml": _YAML,
+    ".yml": _YAML,
+    ".xlsx": _WORKBOOK,
+    ".xlsm": _WORKBOOK,
+    ".parquet": Format("frames", "parquet_rows", (), True),
+}
+
+SUFFIXES = tuple(_FORMATS)
+
+
+def format_of(path: Path, options: SourceOptions) -> Format:
+    found = _FORMATS.get(path.suffix.lower(), DELIMITED if options.delimiter else None)
+    if found is None:
+        raise Unreadable(
+            f"the format is not known. Use one of {', '.join(SUFFIXES)}, or give the separator "
+            "of a text table with delimiter=."
+        )
+    options.allow_only(found.options, f"a {path.suffix or 'text'} file")
+    return found
+
+
+def file_rows(path: Path, format: Format, options: SourceOptions) -> Rows:
+    module = importlib.import_module(f"evalbook.sources.{format.module}")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if path.suffix.lower() == ".csv":
-                reader = csv.DictReader(file)
-                yield from ((f"line {reader.line_num}", row) for row in reader)
-            else:
-                numbered = enumerate(file, 1)
-                yield from ((f"line {n}", json.loads(line)) for n, line in numbered if line.strip())
-    except (OSError, ValueError, csv.Error) as error:
-        raise DataError(f"{path} cannot be read: {error}") from None
+        yield from getattr(module, format.reader)(path, options)
+    except FileNotFoundError:
+        raise Unreadable(f"there is no such file. The current folder is {Path.cwd()}.") from None
+    except OSError as error:
+        raise Unreadable(f"it cannot be read: {error.strerror or error}.") from None

@@ -9,6 +9,7 @@ from evalbook.jsonable import Json, canonical, storable
 from evalbook.rows.datasets import hash_text
 
 _COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET n = n + 1 RETURNING n"
+_CROSS_OFF = "UPDATE seen SET n = n - 1 WHERE id = ? AND n > 0"
 
 
 class IdLedger:
@@ -31,21 +32,26 @@ class IdLedger:
         if isinstance(value, list | dict):
             raise DataError(f"an id must be text or a number, not a {type(value).__name__}.")
         example_id = storable(str(value))
-        if self._count(example_id) > 1:
+        if self.count(example_id) > 1:
             raise DataError(
                 f"the id {example_id!r} is repeated. Make the ids unique, or name another "
-                "column with id_key."
+                "column with id_key=."
             )
         return example_id
 
     def derived(self, input: Json) -> str:
         """An id from the input and from how often that input has occurred."""
         first = hash_text(canonical(input))
-        while (occurrence := self._count(first)) > 1:
-            if self._count(later := f"{first}-{occurrence}") == 1:
+        while (occurrence := self.count(first)) > 1:
+            if self.count(later := f"{first}-{occurrence}") == 1:
                 return later
         return first
 
-    def _count(self, example_id: str) -> int:
-        count: int = self._seen.execute(_COUNT, (example_id,)).fetchone()[0]
+    def cross_off(self, key: str) -> bool:
+        """Take back one occurrence of a key, if there is one."""
+        return bool(self._seen.execute(_CROSS_OFF, (key,)).rowcount)
+
+    def count(self, key: str) -> int:
+        """Note a key, and say how often it has occurred."""
+        count: int = self._seen.execute(_COUNT, (key,)).fetchone()[0]
         return count

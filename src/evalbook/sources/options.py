@@ -1,7 +1,14 @@
 """How a source is to be read."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from evalbook.errors import UsageError
+
+_LISTS = ("input_keys", "output_keys", "metadata_keys", "json_keys", "columns")
+_TEXTS = ("id_key", "split_key", "encoding", "delimiter", "sheet", "records_key")
+_FILE_OPTIONS = ("encoding", "delimiter", "columns", "sheet", "records_key")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -11,3 +18,64 @@ class SourceOptions:
     metadata_keys: Sequence[str] | None = None
     id_key: str | None = None
     split_key: str | None = None
+    json_keys: Sequence[str] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    columns: Sequence[str] | None = None
+    sheet: str | None = None
+    records_key: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _read_names(name, given))
+        for name in _TEXTS:
+            given = getattr(self, name)
+            if given is not None and not (isinstance(given, str) and given):
+                raise UsageError(f"{name}= takes text that is not empty, not {given!r}.")
+        if self.input_keys == ():
+            raise UsageError("input_keys= needs at least one column.")
+        if self.columns is not None and not (self.columns and all(map(str.strip, self.columns))):
+            raise UsageError("columns= needs a name for every column.")
+        if self.delimiter is not None:
+            object.__setattr__(self, "delimiter", _read_delimiter(self.delimiter))
+        if self.encoding is not None:
+            _check_encoding(self.encoding)
+
+    @property
+    def keys(self) -> list[str]:
+        """Every column that the caller named."""
+        lists = (self.input_keys, self.output_keys, self.metadata_keys, self.json_keys)
+        named = [key for keys in lists for key in keys or ()]
+        return [*named, *filter(None, [self.id_key, self.split_key])]
+
+    def allow_only(self, allowed: Iterable[str], source: str) -> None:
+        for name in _FILE_OPTIONS:
+            if getattr(self, name) is not None and name not in allowed:
+                raise UsageError(f"{name}= does not apply to {source}. Leave it out.")
+
+
+def _read_names(argument: str, given: object) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for index, name in enumerate(names):
+        if not isinstance(name, str):
+            raise UsageError(f"{argument}= takes the names of columns, as text, not {name!r}.")
+        if name in names[:index]:
+            raise UsageError(f"{argument}= has {name!r} twice.")
+    return names
+
+
+def _read_delimiter(given: str) -> str:
+    delimiter = "\t" if given == r"\t" else given  # As a shell passes it on.
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UsageError(f"delimiter= takes one character, such as ';' or '\\t', not {given!r}.")
+    return delimiter
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, ValueError):
+        raise UsageError(
+            f"encoding={encoding!r} is not a text encoding. Usual ones are 'cp1252' and 'utf-16'."
+        ) from None

@@ -7,11 +7,13 @@ from typing import Any, Literal, TypeAlias
 
 from evalbook.errors import DataError, suggest
 from evalbook.jsonable import Json
+from evalbook.sources.exported import EXAMPLE_FIELDS, JSON_CELLS
 from evalbook.sources.options import SourceOptions
+from evalbook.sources.reading import find_column
 
 Shape: TypeAlias = Literal["export", "input column", "spans", "plain"]
 
-_EXPORTED = ("id", "input", "output", "metadata", "dataset_row", "splits")
+_NOT_METADATA = (*EXAMPLE_FIELDS, "updated_at", JSON_CELLS)
 _EXPECTED = ("expected", "reference", "ideal", "target", "output")
 _MESSAGES = "attributes.llm.input_messages"
 _MESSAGE_FIELD = re.compile(rf"{re.escape(_MESSAGES)}\.(\d+)\.(.+)")
@@ -72,15 +74,22 @@ class Layout:
             "input": self.input.value(row),
             "output": self.output.value(row),
             "metadata": self.metadata.merged(row),
-            "dataset_row": (row["dataset_row"] or {}) if self.shape == "export" else row,
+            "dataset_row": _exported_row(row["dataset_row"]) if self.shape == "export" else row,
             "splits": _read_splits(row[self.splits]) if self.splits else [],
         }
 
-    def __str__(self) -> str:
+    @property
+    def columns_by_role(self) -> dict[str, list[str]]:
         roles = {"input": self.input, "expected": self.output, "metadata": self.metadata}
+        optional = {"id": self.id, "splits": self.splits}
+        return {name: role.columns for name, role in roles.items()} | {
+            name: [column] for name, column in optional.items() if column
+        }
+
+    def __str__(self) -> str:
         return "; ".join(
-            f"{name}: {', '.join(map(repr, role.columns)) or 'none'}"
-            for name, role in roles.items()
+            f"{name}: {', '.join(map(repr, columns)) or 'none'}"
+            for name, columns in self.columns_by_role.items()
         )
 
 
@@ -88,7 +97,7 @@ def lay_out(columns: Sequence[str], options: SourceOptions, first: Layout | None
     """Give roles to a row's columns. `first` is the layout of the source's first row."""
     for key in (*(options.input_keys or ()), *filter(None, [options.id_key])):
         require_column(key, columns)
-    id_column = options.id_key or ("id" if "id" in columns else None)
+    id_column = options.id_key or find_column("id", columns)
     splits = options.split_key if options.split_key in columns else None
     given = (options.input_keys, options.output_keys, options.metadata_keys)
     taken = {id_column, splits, *(key for keys in given for key in keys or ())}
@@ -100,7 +109,7 @@ def lay_out(columns: Sequence[str], options: SourceOptions, first: Layout | None
     elif first and (shape == "plain") != (first.shape == "plain"):
         raise DataError(
             f"its columns ({', '.join(map(repr, columns))}) are not like the first row's "
-            f"({first}). Give every row the same columns, or choose with input_keys."
+            f"({first}). Give every row the same columns, or choose with input_keys=."
         )
     input, output, metadata = (
         default if keys is None else Role(keys=tuple(key for key in keys if key in columns))
@@ -117,24 +126,26 @@ def require_column(key: str, columns: Collection[str]) -> None:
 
 
 def _shape(columns: Collection[str], options: SourceOptions) -> Shape:
-    if options.input_keys is None and all(column in columns for column in _EXPORTED[1:]):
+    if options.input_keys is None and all(column in columns for column in EXAMPLE_FIELDS[1:]):
         return "export"
-    if "input" in columns:
+    if find_column("input", columns):
         return "input column"
     return "spans" if any(map(_is_span_input, columns)) else "plain"
 
 
 def _default_roles(shape: Shape, free: list[str], options: SourceOptions) -> tuple[Role, ...]:
     def first_of(*names: str) -> str | None:
-        return next((name for name in names if name in free), None)
+        return next(filter(None, (find_column(name, free) for name in names)), None)
 
     match shape:
         case "export":
-            return Role("input"), Role("output"), Role("metadata")
+            added = tuple(name for name in free if name not in _NOT_METADATA)
+            return Role("input"), Role("output"), Role("metadata", added)
         case "input column":
             expected = first_of(*_EXPECTED) if options.output_keys is None else None
-            rest = tuple(name for name in free if name not in ("input", "metadata", expected))
-            return Role("input"), Role(expected), Role(first_of("metadata"), rest)
+            whole, metadata = first_of("input"), first_of("metadata")
+            rest = tuple(name for name in free if name not in (whole, metadata, expected))
+            return Role(whole), Role(expected), Role(metadata, rest)
         case "spans":
             input = SpanInput(keys=tuple(filter(_is_span_input, free)))
             return input, Role(first_of(_SPAN_OUTPUT)), Role(first_of(_SPAN_METADATA))
@@ -146,6 +157,17 @@ def _is_span_input(column: str) -> bool:
     return column in (_MESSAGES, _SPAN_INPUT) or bool(_MESSAGE_FIELD.fullmatch(column))
 
 
+def _exported_row(cell: Json) -> dict[str, Json]:
+    if cell and not isinstance(cell, dict):
+        raise DataError(
+            "column 'dataset_row' must hold a dict. If the columns hold JSON text, name them in "
+            "json_keys=."
+        )
+    return cell or {}
+
+
 def _read_splits(cell: Json) -> list[str]:
     names = cell if isinstance(cell, list) else [cell]
+    if any(isinstance(name, list | dict) for name in names):
+        raise DataError("the splits must be a name or a list of names.")
     return [str(name) for name in names if name not in (None, "")]
