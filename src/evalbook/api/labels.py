@@ -1,6 +1,7 @@
 """People's labels on runs, and how far a judge agrees with them."""
 
 import numbers
+import weakref
 from dataclasses import dataclass
 
 from evalbook.analysis import agreement as analysis
@@ -18,6 +19,10 @@ from evalbook.report.terminal import plain
 from evalbook.rows.clock import now
 from evalbook.rows.results import Batch, EvaluationRow
 from evalbook.store.protocol import Store
+
+# Checking a name reads all of an experiment's evaluations. Once a label holds it, none can take it.
+_established: weakref.WeakKeyDictionary[Store, set[tuple[str, str, str]]]
+_established = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +72,7 @@ def add_evaluation(
         metadata=encode(label.metadata) if label.metadata else None,
     )
     store.write(Batch(found.experiment_id, evaluations=[row]))
+    _established.setdefault(store, set()).add((found.experiment_id, name, kind))
     return row.to_record()
 
 
@@ -113,7 +119,10 @@ def _read_label(result: object) -> EvaluationResult:
 def _require_free_name(store: Store, experiment_id: str, name: str, kind: str) -> None:
     """A label must not overwrite an evaluator's score, nor be mixed into its mean."""
     owners = [name for record in store.experiments(experiment_id) if name in record.evaluators]
-    stored = [metric for metric in store.metrics(experiment_id) if metric.name == name]
+    is_known = (experiment_id, name, kind) in _established.get(store, ())
+    stored = (
+        [] if is_known else [each for each in store.metrics(experiment_id) if each.name == name]
+    )
     owners += (metric.evaluator for metric in stored if metric.evaluator != name)
     if owners:
         raise UsageError(

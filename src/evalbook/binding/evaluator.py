@@ -97,6 +97,10 @@ def to_evaluator(candidate: Any) -> Evaluator:
             "An evaluator must be a function or an object with an evaluate method, "
             f"not {type(candidate).__name__}."
         )
+    if _is_factory(candidate):
+        raise UsageError(
+            f"{name_of(candidate)} makes an evaluator. Call it: {name_of(candidate)}()."
+        )
     return Evaluator(candidate, name_of(candidate))
 
 
@@ -114,6 +118,11 @@ def read_metric_name(name: object) -> str:
     if name in BUILT_IN_METRICS:
         raise UsageError(f"{name!r} is the name of a built-in metric. Choose another.")
     return storable(name)
+
+
+def _is_factory(candidate: object) -> bool:
+    is_ours = str(getattr(candidate, "__module__", "")).startswith("evalbook.evaluators.")
+    return is_ours and getattr(candidate, "__qualname__", "").isidentifier()
 
 
 def _read_bounds(bounds: Any) -> tuple[float, float] | None:
