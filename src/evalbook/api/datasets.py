@@ -1,18 +1,17 @@
 """Creating, finding, listing and deleting datasets."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from evalbook.api.client import Client, ClientLike, client_for, location_of, store_of
-from evalbook.api.dataset import Dataset, selection_of
+from evalbook.api.client import Client, ClientLike, client_for, store_of
+from evalbook.api.dataset import Dataset, dataset_row, find_version, selection_of
+from evalbook.api.transfer import Announce, importing
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.jsonable import decode, storable
 from evalbook.report import words
-from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection, VersionRow
-from evalbook.sources.examples import read_examples
+from evalbook.rows.datasets import DatasetRow, Selection, VersionRow
 from evalbook.sources.options import SourceOptions
-from evalbook.sources.roles import Layout
 from evalbook.store.protocol import VersionDraft
 
 
@@ -25,7 +24,13 @@ def create_dataset(
     metadata_keys: Sequence[str] | None = None,
     id_key: str | None = None,
     split_key: str | None = None,
+    json_keys: Sequence[str] | None = None,
     description: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    columns: Sequence[str] | None = None,
+    sheet: str | None = None,
+    records_key: str | None = None,
     client: ClientLike = None,
 ) -> Dataset:
     """Make the dataset equal to a file, a data frame, or an iterable of dicts or `Example`s.
@@ -35,15 +40,8 @@ def create_dataset(
     >>> len(create_dataset("sums", [{"input": "2 + 2", "expected": "4"}]))
     1
     """
-    options = SourceOptions(
-        input_keys=input_keys,
-        output_keys=output_keys,
-        metadata_keys=metadata_keys,
-        id_key=id_key,
-        split_key=split_key,
-    )
-    draft = VersionDraft(read_name(name, "dataset"), description and storable(description))
-    return import_source(client_for(client), draft, source, options)
+    options = SourceOptions.among(locals())
+    return import_source(client_for(client), draft_of(name, description), source, options)
 
 
 def get_dataset(
@@ -61,13 +59,7 @@ def get_dataset(
     """
     client = client_for(client, dataset)
     row = find_dataset(client, dataset)
-    versions = {each.id: each for each in store_of(client).versions(row.id)}
-    version_id = row.version_id if version is None else str(version)
-    if version_id not in versions:
-        raise NotFoundError(
-            f"The dataset {row.name!r} has no version {version!r}. {suggest(version_id, versions)}"
-        )
-    found = versions[version_id]
+    found = find_version(client, row, version)
     chosen = None if splits is None else _known_splits(row, found, splits)
     return Dataset(client, row, found, Selection(row.id, found.id, chosen))
 
@@ -93,40 +85,34 @@ def delete_dataset(
     store.delete_dataset(row.id)
 
 
+def draft_of(name: str, description: str | None) -> VersionDraft:
+    if not isinstance(description, str | None):
+        raise UsageError(f"description= takes text, not {words.brief(repr(description))}.")
+    return VersionDraft(read_name(name, "dataset"), description and storable(description))
+
+
 def import_source(
-    client: Client, draft: VersionDraft, source: Any, options: SourceOptions
+    client: Client,
+    draft: VersionDraft,
+    source: Any,
+    options: SourceOptions,
+    announce: Announce | None = None,
 ) -> Dataset:
-    version = store_of(client).put_version(draft, examples_of(source, options))
+    with importing(source, options, announce) as examples:
+        version = store_of(client).put_version(draft, examples)
     return get_dataset(version.dataset_id, version=version.id, client=client)
-
-
-def examples_of(source: Any, options: SourceOptions) -> Iterator[ExampleRow]:
-    def announce(layout: Layout) -> None:
-        if options.input_keys is not None or layout.shape == "export":
-            return
-        message = f"Columns were given these roles. {layout}."
-        if layout.shape == "plain" and not options.output_keys and layout.input.columns[1:]:
-            hint = (
-                "The task will see every input column: to keep an answer from it, pass output_keys."
-            )
-            logging.getLogger("evalbook").warning("%s %s", message, hint)
-        else:
-            logging.getLogger("evalbook").info("%s", message)
-
-    return read_examples(source, options, announce)
 
 
 def find_dataset(client: Client, dataset: object) -> DatasetRow:
     reference = selection_of(dataset).dataset_id if isinstance(dataset, Dataset) else dataset
-    if not isinstance(reference, str):
-        raise UsageError(f"A dataset is given as its object, id or name, not as {dataset!r}.")
-    store = store_of(client)
-    if found := store.datasets(storable(reference)):
-        return next((row for row in found if row.id == reference), found[0])
-    raise NotFoundError(
-        f"There is no dataset {reference!r} in {location_of(client)}. "
-        f"{suggest(reference, (row.name for row in store.datasets()))}"
-    )
+    return dataset_row(client, reference)
+
+
+def split_sizes(version: VersionRow) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for names, count in version.split_counts.items():
+        sizes.update(dict.fromkeys(decode(names), count))
+    return dict(sorted(sizes.items()))
 
 
 def read_name(name: object, noun: str) -> str:
@@ -138,7 +124,7 @@ def read_name(name: object, noun: str) -> str:
 
 
 def _known_splits(row: DatasetRow, version: VersionRow, splits: Sequence[str]) -> list[str]:
-    known = sorted({name for names in version.split_counts for name in decode(names)})
+    known = split_sizes(version)
     chosen = [splits] if isinstance(splits, str) else list(splits)
     for name in chosen:
         if name not in known:

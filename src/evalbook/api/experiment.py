@@ -1,31 +1,35 @@
 """A handle on one experiment."""
 
 import os
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from evalbook.api.client import Client, client_for, remembering, store_of
 from evalbook.api.runs import EvaluationRuns, Runs
 from evalbook.api.summary import Summary, summary_of
-from evalbook.errors import NotFoundError, UsageError, require_extra
-from evalbook.jsonable import decode
+from evalbook.api.transfer import export_sheet
+from evalbook.errors import NotFoundError, require_extra
 from evalbook.records import ExperimentInfo
+from evalbook.report.exports.baseline import write_baseline
+from evalbook.report.exports.files import SUFFIXES, read_target
+from evalbook.report.exports.sheets import experiment_sheet
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.store.copying import copy_experiment
 from evalbook.store.liveness import status_of
-from evalbook.store.paging import examples_by_id, run_pages, with_evaluations
-from evalbook.store.protocol import RunQuery, Store
-from evalbook.store.sql import SqlStore
-from evalbook.store.sqlite import SqliteFile
+from evalbook.store.protocol import Store
 
 if TYPE_CHECKING:
     import pandas
 
 Info = TypeVar("Info", bound=ExperimentInfo)
+
+_PANDAS_TYPES: dict[str, Any] = {
+    "text": object,
+    "json": object,
+    "integer": "Int64",
+    "number": "float64",
+    "time": "datetime64[us, UTC]",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,22 +45,29 @@ class Experiment(ExperimentInfo):
     def evaluation_runs(self) -> EvaluationRuns:
         return EvaluationRuns(client_for(None, self), self.id)
 
-    def summary(self) -> Summary:
+    def summary(self, by: str | None = None) -> Summary:
         """Each metric's mean and counts. A run whose task failed takes the worst score."""
-        return summary_of(*self._stored())
+        return summary_of(*self._stored(), by)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.db` file that holds this experiment alone, and serves as a baseline."""
-        if Path(path).suffix != ".db":
-            raise UsageError(f"{path} must end in .db.")
-        _export_store(*self._stored(), Path(path))
+        """Write a row for each run, as `.jsonl`, `.json`, `.csv` or `.parquet`.
+
+        A `.db` file is a store that holds this experiment alone, and serves as a baseline.
+        """
+        target = read_target(path, (*SUFFIXES, ".db"))
+        if target.suffix.lower() == ".db":
+            write_baseline(*self._stored(), target)
+        else:
+            export_sheet(experiment_sheet(*self._stored()), len(self.runs), target)
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each run, with its example, and a column for each metric's score."""
+        """A row for each run, with the columns of an export."""
         require_extra("pandas", "to_pandas()", "pandas")
         import pandas
 
-        return pandas.DataFrame(_flat_runs(*self._stored()))
+        columns, rows = experiment_sheet(*self._stored())
+        frame = pandas.DataFrame(rows, columns=list(columns), dtype=object)
+        return frame.astype({name: _PANDAS_TYPES[kind] for name, kind in columns.items()})
 
     def __repr__(self) -> str:
         return f"<Experiment {self.name!r} ({self.id}), {self.status}>"
@@ -83,27 +94,3 @@ def described(cls: type[Info], client: Client, record: ExperimentRecord) -> Info
         status=status_of(record),
     )
     return remembering(client, info)
-
-
-def _export_store(store: Store, record: ExperimentRecord, path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        database = SqliteFile(draft := Path(folder, path.name))
-        copy_experiment(store, SqlStore(database), record)
-        database.seal()
-        draft.replace(path)
-
-
-def _flat_runs(store: Store, record: ExperimentRecord) -> Iterator[dict[str, Any]]:
-    for page in run_pages(store, RunQuery(record.id)):
-        examples = examples_by_id(store, record.selection, (run.example_id for run in page))
-        for run, evaluations in with_evaluations(store, page):
-            example = examples[run.example_id]
-            yield {
-                "run_id": run.key.id,
-                "example_id": run.example_id,
-                "repetition": run.repetition,
-                "input": decode(example.input),
-                "expected": decode(example.output),
-                "output": decode(run.output),
-                "error": run.error,
-            } | {f"{row.name}.score": row.score for row in evaluations}

@@ -1,24 +1,94 @@
 """`evalbook datasets`."""
 
 import itertools
+import re
+from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import click
 
-from evalbook.api.dataset import Dataset
-from evalbook.api.datasets import create_dataset, delete_dataset, get_dataset, list_datasets
+from evalbook.api.client import client_for
+from evalbook.api.dataset import Dataset, add_source, version_of
+from evalbook.api.datasets import (
+    delete_dataset,
+    draft_of,
+    get_dataset,
+    import_source,
+    list_datasets,
+    split_sizes,
+)
 from evalbook.api.experiments import list_experiments
+from evalbook.api.transfer import Announce, may_show_answers
 from evalbook.cli.common import (
     client_option,
     confirm,
     json_option,
+    options,
     say,
     show,
     show_json,
     yes_option,
 )
+from evalbook.errors import DataError, UsageError
 from evalbook.report import words
 from evalbook.report.terminal import table, text
+from evalbook.rows.clock import to_datetime
+from evalbook.sources.options import SourceOptions
+from evalbook.sources.roles import Layout
+
+_ARGUMENT = re.compile(rf"(?<= )({'|'.join(each.name for each in fields(SourceOptions))})=")
+_SHORT_FLAGS = {"input_keys": "--input", "output_keys": "--output", "metadata_keys": "--metadata"}
+
+
+class _ReadsFile(click.Command):
+    """Lets one flag take several columns: `--input a b` is `--input a --input b`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {flag for param in self.params if param.multiple for flag in param.opts}
+        wanted = sum(isinstance(param, click.Argument) for param in self.params)
+        # Arguments that do not come first could not be told from columns.
+        if any(argument.startswith("-") for argument in args[:wanted]):
+            return super().parse_args(ctx, args)
+        spelt_out, flag = args[:1], None
+        for previous, argument in itertools.pairwise(args):
+            if argument.startswith("-"):
+                flag = argument if argument in lists else None
+            elif flag and previous != flag:
+                spelt_out.append(flag)
+            spelt_out.append(argument)
+        return super().parse_args(ctx, spelt_out)
+
+
+def _flag(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
+
+
+def _columns_option(argument: str, help: str) -> Callable[[Any], Any]:
+    flags = filter(None, [_SHORT_FLAGS.get(argument), _flag(argument)])
+    return click.option(*flags, argument, multiple=True, metavar="COLUMN...", help=help)
+
+
+_source_options = options(
+    _columns_option("input_keys", "What the task gets."),
+    _columns_option("output_keys", "The expected value."),
+    _columns_option("metadata_keys", "What results can be sliced by."),
+    click.option("--id-key", metavar="COLUMN", help="[default: id, else from the input]"),
+    click.option("--split-key", metavar="COLUMN", help="Names each example's split."),
+    _columns_option("json_keys", "Columns whose cells are JSON text."),
+    _columns_option("columns", "The names, for a table with no header."),
+    click.option("--encoding", help="[default: utf-8]"),
+    click.option("--delimiter", help="[default: a comma, semicolon or tab, as the file has]"),
+    click.option("--sheet", help="Of a workbook with several."),
+    click.option("--records-key", help="The key of the list of rows, in JSON or YAML."),
+)
+_part_options = options(
+    click.option("--version", help="[default: the current one]"),
+    click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
+    click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N, at random."),
+    click.option("--seed", type=int, help="Of the sample. [default: 0]"),
+    client_option,
+)
 
 
 @click.group()
@@ -26,29 +96,44 @@ def datasets() -> None:
     """Import and manage datasets. One is named by its id or its name."""
 
 
-@datasets.command("import")
+@datasets.command("import", cls=_ReadsFile)
 @click.argument("file")
 @click.option("--name", required=True)
-@click.option("--input", "input_keys", multiple=True, metavar="COLUMN", help="May repeat.")
-@click.option("--output", "output_keys", multiple=True, metavar="COLUMN", help="May repeat.")
-@click.option("--metadata", "metadata_keys", multiple=True, metavar="COLUMN", help="May repeat.")
-@click.option("--id-key", metavar="COLUMN")
-@click.option("--split-key", metavar="COLUMN")
 @click.option("--description")
-@client_option
-@json_option
-def import_(file: str, name: str, as_json: bool, **arguments: Any) -> None:
-    """Make a dataset equal to a file."""
-    dataset = create_dataset(name, file, **{key: value or None for key, value in arguments.items()})
+@options(_source_options, client_option, json_option)
+def import_(
+    file: str, name: str, description: str | None, client: str | None, as_json: bool, **how: Any
+) -> None:
+    """Make a dataset equal to a CSV, TSV, JSONL, JSON, YAML, XLSX or Parquet file."""
+    draft = draft_of(name, description)
+    _read(lambda *reading: import_source(client_for(client), draft, file, *reading), how, as_json)
+
+
+@datasets.command(cls=_ReadsFile)
+@click.argument("dataset")
+@click.argument("file")
+@options(_source_options, client_option, json_option)
+def add(dataset: str, file: str, client: str | None, as_json: bool, **how: Any) -> None:
+    """Add a file's examples. One with a known id replaces that example."""
+    found = get_dataset(dataset, client=client)
+    _read(lambda *reading: add_source(found, file, *reading), how, as_json)
+
+
+@datasets.command()
+@click.argument("dataset")
+@click.argument("ids", nargs=-1, required=True)
+@options(client_option, json_option)
+def remove(dataset: str, ids: tuple[str, ...], client: str | None, as_json: bool) -> None:
+    """Remove examples by id. Older versions keep them."""
+    edited = get_dataset(dataset, client=client).remove_examples(ids)
     if as_json:
-        show_json(_dataset_json(dataset))
+        show_json(_dataset_json(edited))
     else:
-        show(text(_headline(dataset)))
+        show(text(_headline(edited)))
 
 
 @datasets.command("list")
-@client_option
-@json_option
+@options(client_option, json_option)
 def list_(client: str | None, as_json: bool) -> None:
     """List datasets, newest first."""
     found = list_datasets(client=client)
@@ -63,30 +148,89 @@ def list_(client: str | None, as_json: bool) -> None:
 
 @datasets.command("show")
 @click.argument("dataset")
-@click.option("--version", help="[default: the current one]")
 @click.option("--limit", type=click.IntRange(0), default=10, show_default=True)
-@client_option
-@json_option
-def show_(dataset: str, version: str | None, limit: int, client: str | None, as_json: bool) -> None:
-    """Show a dataset's first examples."""
-    found = get_dataset(dataset, version=version, client=client)
-    examples = list(itertools.islice(found, limit))
+@options(_part_options, json_option)
+def show_(dataset: str, limit: int, as_json: bool, **which: Any) -> None:
+    """Show a dataset's splits and its first examples."""
+    found = _part(dataset, **which)
+    examples, splits = list(itertools.islice(found, limit)), split_sizes(version_of(found))
     if as_json:
-        show_json(_dataset_json(found) | {"examples": examples})
+        show_json(_dataset_json(found) | {"splits": splits, "examples": examples})
         return
+    show(text(_headline(found), "bold"), *map(text, filter(None, [found.description])))
+    if splits:
+        sizes = ", ".join(f"{name} {size:,}" for name, size in splits.items())
+        show(text(f"Splits of this version: {words.brief(sizes, 400)}"))
     rows = (
         map(words.brief, (each.id, each.input, each.output, each.metadata)) for each in examples
     )
-    show(
-        text(_headline(found), "bold"),
-        table(("id", "input", "expected", "metadata"), map(list, rows)),
-    )
+    show(table(("id", "input", "expected", "metadata"), map(list, rows)))
 
 
 @datasets.command()
 @click.argument("dataset")
-@yes_option
-@client_option
+@options(client_option, json_option)
+def versions(dataset: str, client: str | None, as_json: bool) -> None:
+    """List a dataset's versions, newest first."""
+    current = get_dataset(dataset, client=client)
+    found = [
+        (each, to_datetime(version_of(each).created_at), each.version_id == current.version_id)
+        for each in current.versions()
+    ]
+    if as_json:
+        show_json(
+            [_dataset_json(each) | {"created_at": at, "current": now} for each, at, now in found]
+        )
+    else:
+        rows = (
+            (each.version_id, f"{len(each):,}", f"{at:%F %T}", "current" * now)
+            for each, at, now in found
+        )
+        show(table(("version", ">examples", "created (UTC)", ""), rows))
+
+
+@datasets.command()
+@click.argument("dataset")
+@click.argument("old", required=False)
+@click.argument("new", required=False)
+@options(client_option, json_option)
+def diff(dataset: str, old: str | None, new: str | None, client: str | None, as_json: bool) -> None:
+    """Show which examples differ between two versions.
+
+    NEW is the current version by default, and OLD the one made before it.
+    """
+    after = get_dataset(dataset, version=new, client=client)
+    if old is None:
+        made = [each.version_id for each in after.versions()]
+        # A dataset that went back to its first version is compared with the one it left.
+        old = made[(made.index(after.version_id) + 1) % len(made)]
+    before = get_dataset(dataset, version=old, client=client)
+    found = before.diff(after)
+    changes = {"added": found.added, "changed": found.changed, "removed": found.removed}
+    if as_json:
+        show_json({"old": before.version_id, "new": after.version_id} | changes)
+        return
+    counts = ", ".join(f"{len(ids):,} {change}" for change, ids in changes.items())
+    show(text(f"{after.name}, {before.version_id} to {after.version_id}: {counts}", "bold"))
+    for change, ids in changes.items():
+        for example_id in ids:
+            click.echo(f"{change:8}{words.brief(example_id, 200)}")
+
+
+@datasets.command()
+@click.argument("dataset")
+@click.argument("file")
+@_part_options
+def export(dataset: str, file: str, **which: Any) -> None:
+    """Write a dataset to a .jsonl, .json, .csv or .parquet file."""
+    found = _part(dataset, **which)
+    found.export(file)
+    say(f"Wrote {words.count(len(found), 'example')} to {file}.")
+
+
+@datasets.command()
+@click.argument("dataset")
+@options(yes_option, client_option)
 def delete(dataset: str, yes: bool, client: str | None) -> None:
     """Delete a dataset with all its versions and experiments."""
     found = get_dataset(dataset, client=client)
@@ -96,8 +240,40 @@ def delete(dataset: str, yes: bool, client: str | None) -> None:
             f"This also deletes {words.count(len(experiments), 'experiment')} ({names}). Go on?",
             yes=yes,
         )
-    delete_dataset(found, force=True)
+    delete_dataset(found, force=bool(experiments))
     say(f"Deleted {found.name!r}.")
+
+
+def _read(
+    store: Callable[[SourceOptions, Announce], Dataset], how: dict[str, Any], as_json: bool
+) -> None:
+    layouts: list[Layout] = []
+    try:
+        reading = SourceOptions(**{key: None if v == () else v for key, v in how.items()})
+        dataset = store(reading, layouts.append)
+    except (DataError, UsageError) as error:
+        flagged = _ARGUMENT.sub(lambda found: _flag(found[1]), f" {error}")
+        raise type(error)(flagged[1:]) from None
+    if as_json:
+        show_json(_dataset_json(dataset) | {"roles": layouts[0].columns_by_role})
+    else:
+        show(text(_headline(dataset)), text(layouts[0]))
+    if may_show_answers(layouts[0], reading):
+        say("The task will see every input column: to keep an answer from it, pass --output.")
+
+
+def _part(
+    dataset: str,
+    version: str | None,
+    splits: tuple[str, ...],
+    sample: int | None,
+    seed: int | None,
+    client: str | None,
+) -> Dataset:
+    if seed is not None and sample is None:
+        raise UsageError("--seed applies only with --sample.")
+    found = get_dataset(dataset, version=version, splits=splits or None, client=client)
+    return found.sample(sample, seed or 0) if sample else found
 
 
 def _headline(dataset: Dataset) -> str:

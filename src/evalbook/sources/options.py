@@ -1,8 +1,9 @@
 """How a source is to be read."""
 
 import io
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from evalbook.errors import UsageError
 
@@ -41,6 +42,11 @@ class SourceOptions:
             object.__setattr__(self, "delimiter", _read_delimiter(self.delimiter))
         if self.encoding is not None:
             _check_encoding(self.encoding)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "SourceOptions":
+        """Pick the options out of a function's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     @property
     def keys(self) -> list[str]:

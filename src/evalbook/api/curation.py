@@ -1,0 +1,97 @@
+"""Edits, differences and samples of datasets."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from evalbook.api.transfer import Announce, importing
+from evalbook.engine.options import require_count
+from evalbook.errors import NotFoundError, UsageError
+from evalbook.jsonable import storable
+from evalbook.records import Example
+from evalbook.report import words
+from evalbook.rows.datasets import DatasetRow, ExampleOutline, Selection, VersionRow, hash_text
+from evalbook.sources.options import SourceOptions
+from evalbook.store.paging import by_position, chunks
+from evalbook.store.protocol import Store
+
+_MAX_IDS_SHOWN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetDiff:
+    """The ids of the examples in which two datasets differ, each list in dataset order."""
+
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+
+
+def add(
+    store: Store,
+    dataset: DatasetRow,
+    source: Any,
+    options: SourceOptions,
+    announce: Announce | None,
+) -> VersionRow:
+    stored = by_position(store.examples, Selection(dataset.id, dataset.version_id))
+    with importing(source, options, announce, stored) as examples:
+        return store.edit_dataset(dataset.id, examples, [])
+
+
+def remove(store: Store, dataset: DatasetRow, given: object) -> VersionRow:
+    ids = list(dict.fromkeys(_read_ids(given)))
+    current = Selection(dataset.id, dataset.version_id)
+    known = {
+        outline.id
+        for chunk in chunks(ids)
+        for outline in by_position(store.outlines, replace(current, ids=chunk))
+    }
+    if unknown := [each for each in ids if each not in known]:
+        shown = ", ".join(words.brief(repr(each)) for each in unknown[:_MAX_IDS_SHOWN])
+        raise NotFoundError(
+            f"The current version of {dataset.name!r} has no example {shown}"
+            f"{', …' if unknown[_MAX_IDS_SHOWN:] else ''}. Nothing was removed."
+        )
+    version = next(each for each in store.versions(dataset.id) if each.id == dataset.version_id)
+    if len(ids) == version.size:
+        raise UsageError(
+            f"That would remove every example of {dataset.name!r}. Delete the dataset instead."
+        )
+    return store.edit_dataset(dataset.id, [], ids)
+
+
+def diff(before: Iterable[ExampleOutline], after: Iterable[ExampleOutline]) -> DatasetDiff:
+    digests = {outline.id: outline.digest for outline in before}
+    added, changed = [], []
+    for outline in after:
+        digest = digests.pop(outline.id, None)
+        if digest is None:
+            added.append(outline.id)
+        elif digest != outline.digest:
+            changed.append(outline.id)
+    return DatasetDiff(added, changed, list(digests))
+
+
+def sample(store: Store, selection: Selection, n: int, seed: int) -> Selection:
+    """Ranks by a hash of the id, so a sample survives edits elsewhere and any Python's release."""
+    require_count("n", n, least=1)
+    if isinstance(seed, bool) or not isinstance(seed, Integral):
+        raise UsageError(f"seed takes a whole number, not {seed!r}.")
+    ranked = (
+        (hash_text(f"{seed} {outline.id}"), outline.position, outline.id)
+        for outline in by_position(store.outlines, selection)
+    )
+    chosen = sorted(each[1:] for each in heapq.nsmallest(int(n), ranked))
+    return replace(selection, ids=[example_id for _, example_id in chosen])
+
+
+def _read_ids(given: object) -> Iterator[str]:
+    lone = isinstance(given, str | Example) or not isinstance(given, Iterable)
+    items: Any = [given] if lone else given
+    for item in items:
+        if not isinstance(item, str | Integral | Example):
+            raise UsageError(f"An example is given as its object or id, not as {item!r}.")
+        yield storable(item.id if isinstance(item, Example) else str(item))

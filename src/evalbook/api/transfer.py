@@ -1,0 +1,81 @@
+"""Carries rows into a store or out to a file, with a progress bar when that takes long."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from evalbook.report import words
+from evalbook.report.exports.files import replacing, writer_for
+from evalbook.report.exports.sheets import Sheet
+from evalbook.report.progress import Progress, person_is_watching, progress_bar
+from evalbook.rows.datasets import ExampleRow
+from evalbook.sources.examples import read_examples
+from evalbook.sources.options import SourceOptions
+from evalbook.sources.roles import Layout
+
+Item = TypeVar("Item")
+Announce: TypeAlias = Callable[[Layout], None]
+
+_QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def importing(
+    source: Any,
+    options: SourceOptions,
+    announce: Announce | None,
+    stored: Iterable[ExampleRow] | None = None,
+) -> Iterator[Iterable[ExampleRow]]:
+    """A source's examples, to be stored inside the block. By default, the roles are logged."""
+    examples = read_examples(
+        source, options, announce or (lambda layout: _log_roles(layout, options)), stored
+    )
+    with _counted("Importing", examples, None) as counted:
+        yield counted
+
+
+def export_sheet(sheet: Sheet, total: int, target: Path) -> None:
+    write = writer_for(target)
+    with replacing(target) as draft, _counted("Exporting", sheet.rows, total) as rows:
+        write(sheet._replace(rows=rows), draft)
+
+
+def may_show_answers(layout: Layout, options: SourceOptions) -> bool:
+    """Whether several columns became the input with nobody choosing them."""
+    chosen = options.input_keys or options.output_keys
+    return layout.shape == "plain" and not chosen and len(layout.input.columns) > 1
+
+
+def _log_roles(layout: Layout, options: SourceOptions) -> None:
+    log, message = logging.getLogger("evalbook"), f"Columns were given these roles. {layout}."
+    if may_show_answers(layout, options):
+        hint = "The task will see every input column: to keep an answer from it, pass output_keys."
+        log.warning(f"{message} {hint}")
+    elif options.input_keys is None and layout.shape != "export":
+        log.info(message)
+
+
+@contextmanager
+def _counted(title: str, items: Iterator[Item], total: int | None) -> Iterator[Iterator[Item]]:
+    started, done, exhausted = time.monotonic(), 0, False
+
+    def read() -> Progress:
+        elapsed = words.duration(max(1, time.monotonic() - started))
+        return Progress(title, done, total, f"{elapsed} · writing" if exhausted else elapsed)
+
+    def count() -> Iterator[Item]:
+        nonlocal done, exhausted
+        shown = False
+        for item in items:
+            done += 1
+            if not shown and time.monotonic() - started > _QUIET_SECONDS:
+                stack.enter_context(progress_bar(read))
+                shown = True
+            yield item
+        exhausted = True
+
+    with ExitStack() as stack:
+        yield count() if person_is_watching() else items

@@ -1,0 +1,1 @@
+"""Writes datasets and experiments to files, row by row."""

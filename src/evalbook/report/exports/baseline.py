@@ -1,0 +1,35 @@
+"""Writes an experiment as a store of its own."""
+
+from contextlib import closing
+from pathlib import Path
+
+from evalbook.errors import StoreError, UsageError
+from evalbook.report.exports.files import replacing
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.store.copying import copy_experiment
+from evalbook.store.protocol import Store
+from evalbook.store.sql import SqlStore
+from evalbook.store.sqlite import SqliteFile
+
+
+def write_baseline(store: Store, record: ExperimentRecord, target: Path) -> None:
+    with replacing(target) as draft:
+        if target.exists() and target.stat().st_size and not _is_untouched_export(target):
+            raise UsageError(
+                f"{target} exists and is not an export, or was written to since: it may be a "
+                "store in use. It was left as it is. Choose another name, or delete it first."
+            )
+        with closing(SqliteFile(draft)) as database:
+            copy_experiment(store, SqlStore(database), record)
+            database.seal()
+
+
+def _is_untouched_export(path: Path) -> bool:
+    """An export is sealed, and any later write turns its write-ahead log on for good."""
+    with closing(SqliteFile(path)) as database:
+        try:
+            with database.reading() as connection:
+                journal = connection.exec_driver_sql("PRAGMA journal_mode").scalar()
+            return journal == "delete" and len(SqlStore(database).experiments()) == 1
+        except StoreError:
+            return False

@@ -1,0 +1,137 @@
+"""What an export holds: the columns and rows of a dataset or an experiment."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from evalbook.jsonable import decode
+from evalbook.records import RunStatus
+from evalbook.rows.clock import SECOND, to_datetime
+from evalbook.rows.datasets import ExampleRow, Selection
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.sources.exported import EXAMPLE_FIELDS
+from evalbook.store.paging import by_position, examples_by_id, run_pages, with_evaluations
+from evalbook.store.protocol import RunQuery, Store
+
+Kind: TypeAlias = Literal["text", "integer", "number", "time", "json"]
+
+_STEP_COLUMNS: dict[str, Kind] = {
+    "error": "text",
+    "traceback": "text",
+    "start_time": "time",
+    "end_time": "time",
+    "latency": "number",
+    "input_tokens": "integer",
+    "output_tokens": "integer",
+    "cost": "number",
+}
+_RUN_COLUMNS: dict[str, Kind] = {
+    "run_id": "text",
+    "example_id": "text",
+    "repetition": "integer",
+    "input": "json",
+    "expected": "json",
+    "output": "json",
+    "status": "text",
+    **_STEP_COLUMNS,
+    "metadata": "json",
+    "splits": "json",
+    "dataset_row": "json",
+    "trace_id": "text",
+    "experiment_id": "text",
+    "experiment_name": "text",
+}
+_METRIC_COLUMNS: dict[str, Kind] = {
+    "score": "number",
+    "label": "text",
+    "explanation": "text",
+    "metadata": "json",
+    "kind": "text",
+    **_STEP_COLUMNS,
+}
+
+
+class Sheet(NamedTuple):
+    columns: dict[str, Kind]
+    rows: Iterator[dict[str, Any]]
+    """Each has every column, in order. Any cell may be `None`."""
+
+
+def dataset_sheet(store: Store, selection: Selection) -> Sheet:
+    """Without times, so that a version always gives the same file."""
+    examples = map(ExampleRow.to_example, by_position(store.examples, selection))
+    return Sheet(
+        {name: "text" if name == "id" else "json" for name in EXAMPLE_FIELDS},
+        ({name: example[name] for name in EXAMPLE_FIELDS} for example in examples),
+    )
+
+
+def experiment_sheet(store: Store, record: ExperimentRecord) -> Sheet:
+    metrics = _metric_names(store, record)
+    columns = _RUN_COLUMNS | {
+        f"{metric}.{field}": kind for metric in metrics for field, kind in _METRIC_COLUMNS.items()
+    }
+    return Sheet(columns, _run_rows(store, record, dict.fromkeys(columns), set(metrics)))
+
+
+def _metric_names(store: Store, record: ExperimentRecord) -> list[str]:
+    """In the evaluators' order. One that never ran still has its columns."""
+    names: dict[str, list[str]] = {evaluator: [] for evaluator in record.evaluators}
+    for outline in store.metrics(record.id):
+        names.setdefault(outline.evaluator, []).append(outline.name)
+    return [name for evaluator, found in names.items() for name in found or [evaluator]]
+
+
+def _run_rows(
+    store: Store, record: ExperimentRecord, empty: dict[str, Any], metrics: set[str]
+) -> Iterator[dict[str, Any]]:
+    empty = empty | {"experiment_id": record.id, "experiment_name": record.name}
+    for page in run_pages(store, RunQuery(record.id)):
+        examples = examples_by_id(store, record.selection, (run.example_id for run in page))
+        for run, evaluations in with_evaluations(store, page):
+            row = empty | _run_cells(run, examples[run.example_id])
+            for evaluation in evaluations:
+                if evaluation.name in metrics:  # A running experiment may gain one meanwhile.
+                    row |= _metric_cells(evaluation)
+            yield row
+
+
+def _run_cells(run: RunRow, stored: ExampleRow) -> dict[str, Any]:
+    example = stored.to_example()
+    return {
+        "run_id": run.key.id,
+        "example_id": run.example_id,
+        "repetition": run.repetition,
+        "input": example.input,
+        "expected": example.output,
+        "output": decode(run.output),
+        "status": str(RunStatus.COMPLETED if run.error is None else RunStatus.FAILED),
+        "metadata": example.metadata,
+        "splits": example.splits,
+        "dataset_row": example.dataset_row,
+        "trace_id": run.trace_id,
+    } | _step_cells(run)
+
+
+def _metric_cells(evaluation: EvaluationRow) -> dict[str, Any]:
+    cells = {
+        "score": evaluation.score,
+        "label": evaluation.label,
+        "explanation": evaluation.explanation,
+        "metadata": decode(evaluation.metadata or "{}"),
+        "kind": evaluation.kind,
+    } | _step_cells(evaluation)
+    return {f"{evaluation.name}.{field}": cell for field, cell in cells.items()}
+
+
+def _step_cells(step: RunRow | EvaluationRow) -> dict[str, Any]:
+    return {
+        "error": step.error,
+        "traceback": step.traceback,
+        "start_time": to_datetime(step.start_time),
+        "end_time": to_datetime(step.end_time),
+        "latency": (step.end_time - step.start_time) / SECOND,
+        "input_tokens": step.input_tokens,
+        "output_tokens": step.output_tokens,
+        "cost": step.cost,
+    }
