@@ -168,6 +168,17 @@ def test_a_class_in_arizes_manner_gets_its_names():
     assert (found.kind, found.result.score, found.result.label) == ("LLM", 1, "2")
 
 
+def test_an_object_whose_sync_method_refuses_is_awaited():
+    class Both:
+        def evaluate(self, **kwargs):
+            raise NotImplementedError("Async evaluator must use async_evaluate")
+
+        async def async_evaluate(self, **kwargs):
+            return kwargs["output"]
+
+    assert evaluations_of([Both()])["Both"].result.score == 4
+
+
 def test_as_evaluator_is_a_call_or_a_decorator_and_stays_callable():
     @eb.as_evaluator
     def bare(output):

@@ -5,6 +5,8 @@ import json
 import pytest
 from support import completion, only_run, run
 
+import evalbook as eb
+
 evals = pytest.importorskip("phoenix.evals")
 
 EXAMPLES = [{"input": "Capital of France?", "expected": "Paris"}]
@@ -46,3 +48,13 @@ def test_its_model_judge(model):
     found = only_run(run(EXAMPLES, lambda input: "paris", [judge])).evaluations["judged"]
     assert (found.kind, found.result.score, found.result.label) == ("LLM", 1, "right")
     assert "Is paris the same as Paris?" in json.dumps(model.requests[0]["messages"])
+
+
+def test_a_resume_notices_an_edit_inside_one():
+    def longer_than(limit):
+        return evals.create_evaluator(name="long")(lambda output: len(output) > limit)
+
+    experiment = run(EXAMPLES, str.upper, [longer_than(1)])
+    eb.resume_experiment(experiment, str.upper, [longer_than(1)], progress=False)
+    with pytest.raises(eb.UsageError, match="limit"):
+        eb.resume_experiment(experiment, str.upper, [longer_than(2)], progress=False)

@@ -102,7 +102,7 @@ def agreement(
 
 
 def require_alpha(alpha: object) -> None:
-    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < 1:
+    if not isinstance(alpha, numbers.Real) or not 1e-12 <= float(alpha) < 1:
         raise UsageError(f"alpha must be a number between 0 and 1, such as 0.05, not {alpha!r}.")
 
 

@@ -1,5 +1,6 @@
 """Brings every shape of evaluator to one: a named callable with a kind and a direction."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -138,7 +139,7 @@ def _from_object(evaluator: Any) -> Evaluator:
     """Adapt an object written for Phoenix or Arize, or in their manner."""
     method = _implemented_method(evaluator)
     if hasattr(evaluator, "input_schema"):
-        method = _taking_keywords(method, getattr(evaluator, "async_evaluate", None))
+        method = _taking_keywords(method)
     name = getattr(evaluator, "name", None)
     try:
         kind = read_kind(getattr(evaluator, "kind", None))
@@ -155,22 +156,32 @@ def _from_object(evaluator: Any) -> Evaluator:
 def _implemented_method(evaluator: Any) -> Any:
     """Of `evaluate` and `async_evaluate`, the one defined last: base classes stub the other."""
     for owner in (evaluator, *type(evaluator).__mro__):
-        for method in ("evaluate", "async_evaluate"):
-            if method in getattr(owner, "__dict__", ()):
-                return getattr(evaluator, method)
+        defined = {"evaluate", "async_evaluate"}.intersection(getattr(owner, "__dict__", ()))
+        if len(defined) == 2 and not is_async(evaluator.evaluate):
+            return _falling_back(evaluator.evaluate, evaluator.async_evaluate)
+        if defined:
+            return getattr(evaluator, "evaluate" if "evaluate" in defined else "async_evaluate")
     return evaluator.evaluate
 
 
-def _taking_keywords(method: Any, async_method: Any) -> Callable[..., Any]:
+def _falling_back(method: Callable[..., Any], async_method: Callable[..., Any]) -> Any:
+    """Phoenix gives an async function both methods, and the sync one only refuses."""
+
+    @functools.wraps(method)
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except NotImplementedError:
+            return async_method(*args, **kwargs)
+
+    return evaluate
+
+
+def _taking_keywords(method: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
     """phoenix.evals' methods take one dict of every name."""
 
     def evaluate(**names: Any) -> Any:
-        try:
-            return method(names)
-        except NotImplementedError:  # One made from an async function has both, and refuses this.
-            if async_method is None:
-                raise
-            return async_method(names)
+        return method(names)
 
     async def async_evaluate(**names: Any) -> Any:
         return await method(names)
