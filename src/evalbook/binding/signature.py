@@ -42,8 +42,12 @@ class Binding:
         return name in self.positional or name in self.keywords.values()
 
     def call(self, function: Callable[..., Any], value_of: Callable[[str], Any]) -> Any:
-        keywords = {parameter: value_of(name) for parameter, name in self.keywords.items()}
-        return function(*map(value_of, self.positional), **keywords)
+        keywords = {}
+        for parameter, name in self.keywords.items():
+            keywords[parameter] = value_of(name)
+        if self.positional:
+            return function(*map(value_of, self.positional), **keywords)
+        return function(**keywords)
 
 
 def bind(function: Callable[..., Any], name: str, offer: Offer) -> Binding:

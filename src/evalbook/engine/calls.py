@@ -18,6 +18,8 @@ from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.capture import CallSpan
 
+_PLAIN_TYPES = frozenset({str, bool, int, float, dict, list})
+
 
 class Subject(NamedTuple):
     """What one run's calls are about. Values are text, so that each call decodes its own copy."""
@@ -63,7 +65,9 @@ class Attempt(NamedTuple):
 
 
 class Call:
-    """`start` runs on any thread. If that leaves it `pending`, `finish` runs on the loop."""
+    """Sync code runs in `start`, on any thread. Async code runs in `finish`, on the loop, and so
+    does an awaitable that `start` left `pending`.
+    """
 
     pending: Awaitable[Any] | None = None
     attempt: Attempt | None = None
@@ -80,14 +84,14 @@ class Call:
         self._subject, self._span_id = subject, span_id
         self._value_of = value_of or subject.value_of
         self._span = CallSpan(subject.trace_id, span_id, subject.experiment_id, step.key, on_span)
+
+    def start_clock(self) -> None:
         self._start_time, self._clock = now(), time.perf_counter_ns()
 
     def start(self) -> None:
-        self._start_time, self._clock = now(), time.perf_counter_ns()
         token = context.attach(trace.set_span_in_context(self._span))
         try:
-            value = self.step.binding.call(self.step.function, self._value_of)
-            if self.step.is_async or inspect.isawaitable(value):
+            if _is_awaitable(value := self._invoke()):
                 self.pending = value
             else:
                 self._succeed(value)
@@ -99,8 +103,8 @@ class Call:
     async def finish(self) -> None:
         token = context.attach(trace.set_span_in_context(self._span))
         try:
-            value: Any = self.pending
-            while inspect.isawaitable(value):
+            value = await (self._invoke() if self.pending is None else self.pending)
+            while _is_awaitable(value):
                 value = await value
             self._succeed(value)
         except GeneratorExit:
@@ -114,21 +118,28 @@ class Call:
             context.detach(token)
 
     def fail(self, failure: Failure) -> None:
-        self._end(self._end_time(), failure)
+        self._end(time.perf_counter_ns(), failure)
+
+    def _invoke(self) -> Any:
+        self.start_clock()
+        return self.step.binding.call(self.step.function, self._value_of)
 
     def _succeed(self, value: object) -> None:
-        end_time = self._end_time()
+        clock = time.perf_counter_ns()
         if evaluator := self.step.evaluator:
-            self._end(end_time, None, "null", read_results(value, evaluator.bounds))
+            self._end(clock, None, "null", read_results(value, evaluator.bounds))
         else:
             converter = Converter()
             output = encode(converter.convert(value, "output"))
-            self._end(end_time, None, output, None, converter.saw_nonfinite)
+            self._end(clock, None, output, None, converter.saw_nonfinite)
 
-    def _end_time(self) -> int:
-        return self._start_time + (time.perf_counter_ns() - self._clock) // 1000
-
-    def _end(self, end_time: int, *outcome: Any) -> None:
+    def _end(self, clock: int, *outcome: Any) -> None:
         if self.attempt is None:  # A call that timed out may still come back.
-            spans = self._span.close(self._subject.root_span_id, self._start_time, end_time)
-            self.attempt = Attempt(self._span_id, self._start_time, end_time, spans, *outcome)
+            start_time = self._start_time
+            end_time = start_time + (clock - self._clock) // 1000
+            spans = self._span.close(self._subject.root_span_id, start_time, end_time)
+            self.attempt = Attempt(self._span_id, start_time, end_time, spans, *outcome)
+
+
+def _is_awaitable(value: object) -> bool:
+    return type(value) not in _PLAIN_TYPES and inspect.isawaitable(value)

@@ -87,8 +87,8 @@ class _Driver:
             may_go_on=lambda: gate.is_open() and not stop.abandoned.done(),
         )
         self._place = RemotePlace(pool, background, gate, stop) if pool else self._local
-        self._slots = asyncio.Semaphore(options.concurrency)
-        self._in_flight: set[asyncio.Task[None]] = set()
+        self._in_flight: dict[int, asyncio.Task[None]] = {}
+        self._vacancy = asyncio.Event()
         self._unfinished = 0
         self._finished = False
         self._totals = dict(plan.record.totals)
@@ -105,7 +105,7 @@ class _Driver:
                 )
             await asyncio.wait([work, stop.abandoned], return_when="FIRST_COMPLETED")
         finally:
-            for task in (work, *self._in_flight):
+            for task in (work, *self._in_flight.values()):
                 task.cancel()
             await self._background.run(self._close)
         if stop.error:
@@ -114,6 +114,7 @@ class _Driver:
     async def _work(self) -> None:
         try:
             await self._dispatch(self._worker())
+            await self._land()
             await self._summarise()
         except Exception as error:
             self._stop.request("error", error)
@@ -123,7 +124,9 @@ class _Driver:
         plan, options = self._plan, self._session.options
         tracer = connect(options.tracer_provider, set_global=options.set_global_tracer_provider)
         owners = plan.other_metrics | {name: name for name in plan.record.evaluators}
-        recorder = Recorder(plan, self._writer, self._session.tally, self._stop, tracer, owners)
+        recorder = Recorder(
+            plan, self._writer, self._session.tally, self._stop, tracer, owners, plan.needs_trace
+        )
         return Worker(
             plan.task,
             options,
@@ -136,27 +139,26 @@ class _Driver:
         )
 
     async def _dispatch(self, worker: Worker) -> None:
-        stop, pages = self._stop, job_pages(self._plan)
+        stop, in_flight, pages = self._stop, self._in_flight, job_pages(self._plan)
+        concurrency, loop = self._session.options.concurrency, asyncio.get_running_loop()
         coming = self._background.run(next, pages, None)
         try:
             while page := await coming:
                 coming = self._background.run(next, pages, None)
                 self._session.tally.done += page.idle
                 for job in page.jobs:
-                    await self._slots.acquire()
+                    if len(in_flight) == concurrency:
+                        self._vacancy.clear()
+                        await self._vacancy.wait()
                     while self._writer.is_behind() and not stop.reason:
-                        await asyncio.sleep(0.001)
+                        await self._writer.progress()
                     self._unfinished += 1
                     if stop.reason:
-                        await self._land()
                         return
                     # A task for each job gives each run context variables of its own.
-                    task = asyncio.create_task(self._run_job(worker, job))
-                    self._in_flight.add(task)
-                    task.add_done_callback(self._in_flight.discard)
+                    in_flight[id(job)] = loop.create_task(self._run_job(worker, job))
         finally:
             coming.cancel()
-        await self._land()
 
     async def _run_job(self, worker: Worker, job: Job) -> None:
         try:
@@ -165,11 +167,12 @@ class _Driver:
         except Exception as error:
             self._stop.request("error", error)
         finally:
-            self._slots.release()
+            del self._in_flight[id(job)]
+            self._vacancy.set()
 
     async def _land(self) -> None:
         if self._in_flight:
-            await asyncio.wait(self._in_flight)
+            await asyncio.wait(self._in_flight.values())
 
     async def _summarise(self) -> None:
         plan, steps = self._plan, self._plan.summary_evaluators

@@ -40,7 +40,7 @@ class Gate:
 
     async def enter(self, *, starts_run: bool) -> bool:
         """Wait for a turn. A run that has not begun gets none once the experiment is stopping."""
-        if self._delay(starts_run) > 0:
+        if (self._paused_until or self._interval) and self._delay(starts_run) > 0:
             async with self._queues[starts_run]:
                 while (delay := self._delay(starts_run)) > 0:
                     wakers = [self._room, self._stop.requested] if starts_run else [self._room]

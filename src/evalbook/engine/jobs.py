@@ -9,10 +9,17 @@ from evalbook.binding.steps import Step
 from evalbook.engine.plans import Plan
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow
-from evalbook.store.paging import by_position, chunks, examples_by_id, run_pages, with_evaluations
+from evalbook.store.paging import (
+    by_position,
+    chunks,
+    examples_by_id,
+    in_pages,
+    run_pages,
+    with_evaluations,
+)
 from evalbook.store.protocol import RunQuery
 
-_EXAMPLES_PER_PAGE = 200
+_SHUFFLED_PER_PAGE = 100
 
 
 class Job(NamedTuple):
@@ -43,26 +50,30 @@ def shuffled(count: int, seed: int) -> list[int]:
 def job_pages(plan: Plan) -> Iterator[JobPage]:
     """Reads the store, so each page is drawn on a thread."""
     repetitions = range(1, plan.record.repetitions + 1)
-    for page in chunks(_numbered_examples(plan), _EXAMPLES_PER_PAGE):
-        stored = {} if plan.is_new else _jobs_for_stored_runs(plan, dict(page))
+    for examples in _example_pages(plan):
+        stored = {} if plan.is_new else _jobs_for_stored_runs(plan, examples)
         jobs = []
-        for ordinal, example in page:
+        for ordinal, example in examples.items():
             for repetition in repetitions:
                 fresh = Job(example, ordinal, repetition, plan.evaluators) if plan.task else None
                 if job := stored.get((ordinal, repetition), fresh):
                     jobs.append(job)
-        yield JobPage(jobs, idle=len(page) * len(repetitions) - len(jobs))
+        yield JobPage(jobs, idle=len(examples) * len(repetitions) - len(jobs))
 
 
-def _numbered_examples(plan: Plan) -> Iterator[tuple[int, ExampleRow]]:
+def _example_pages(plan: Plan) -> Iterator[dict[int, ExampleRow]]:
+    """Examples by ordinal, in the order in which they run."""
     store, selection = plan.store, plan.record.selection
     if plan.order_seed is None:
-        yield from enumerate(by_position(store.examples, selection))
+        start = 0
+        for page in in_pages(by_position(store.examples, selection)):
+            yield dict(enumerate(page, start))
+            start += len(page)
         return
     ids = [outline.id for outline in by_position(store.outlines, selection)]
-    for ordinals in chunks(shuffled(len(ids), plan.order_seed), _EXAMPLES_PER_PAGE):
+    for ordinals in chunks(shuffled(len(ids), plan.order_seed), _SHUFFLED_PER_PAGE):
         examples = examples_by_id(store, selection, (ids[ordinal] for ordinal in ordinals))
-        yield from ((ordinal, examples[ids[ordinal]]) for ordinal in ordinals)
+        yield {ordinal: examples[ids[ordinal]] for ordinal in ordinals}
 
 
 def _jobs_for_stored_runs(
@@ -70,10 +81,9 @@ def _jobs_for_stored_runs(
 ) -> dict[tuple[int, int], Job | None]:
     """`None` for a run that needs nothing more."""
     jobs: dict[tuple[int, int], Job | None] = {}
-    needs_spans = any(step.binding.asks_for("trace") for step in plan.evaluators)
     for page in run_pages(plan.store, RunQuery(plan.record.id, list(examples))):
         spans = defaultdict(list)
-        for span in plan.store.spans([run.trace_id for run in page]) if needs_spans else ():
+        for span in plan.store.spans([run.trace_id for run in page]) if plan.needs_trace else ():
             if span.step in (TASK, None):
                 spans[span.trace_id].append(span)
         for run, evaluations in with_evaluations(plan.store, page):

@@ -1,7 +1,7 @@
 """Where calls run. This is all that differs between one process and many."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Protocol
 
 from evalbook.binding.steps import Step
@@ -35,26 +35,26 @@ class LocalPlace:
 
     async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
         calls = [Call(steps[0], subject, span_id, self._on_span)]
-        if not steps[0].is_async and self._timeout is None:
+        if self._timeout is None and not steps[0].is_async:
             # A hop to a thread costs more than a cheap evaluator, so sync steps share one.
             for step in steps[1:]:
                 if step.is_async:
                     break
                 calls.append(Call(step, subject, new_span_id(), self._on_span))
-        return await self.complete(calls)
-
-    async def complete(self, calls: list[Call]) -> list[Attempt]:
-        if self._timeout is None:
-            await self._run(calls)
-        else:
-            await self._run_within(self._timeout, calls[0])
+        await self.complete(calls)
         return [call.attempt for call in calls if call.attempt]
 
-    async def _run(self, calls: list[Call]) -> None:
-        if calls[0].step.is_async:
-            (last := calls[0]).start()
-        else:
-            last = await self._threads.run(self._start_each, calls)
+    def complete(self, calls: list[Call]) -> Coroutine[None, None, None]:
+        """Leaves an attempt on each call that was made."""
+        if self._timeout is None:
+            return self._run(calls)
+        return self._run_within(self._timeout, calls[0])
+
+    def _run(self, calls: list[Call]) -> Coroutine[None, None, None]:
+        return calls[0].finish() if calls[0].step.is_async else self._run_on_thread(calls)
+
+    async def _run_on_thread(self, calls: list[Call]) -> None:
+        last = await self._threads.run(self._start_each, calls)
         if last.pending is not None:
             await last.finish()
 
@@ -67,6 +67,7 @@ class LocalPlace:
 
     async def _run_within(self, seconds: float, call: Call) -> None:
         # Not asyncio.timeout, which would wait for code that ignores its cancellation.
+        call.start_clock()
         running = asyncio.create_task(self._run([call]))
         try:
             await asyncio.wait([running], timeout=seconds)

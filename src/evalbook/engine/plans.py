@@ -35,6 +35,10 @@ class Plan:
     def steps(self) -> list[Step]:
         return [self.task, *self.evaluators] if self.task else list(self.evaluators)
 
+    @property
+    def needs_trace(self) -> bool:
+        return any(step.binding.asks_for("trace") for step in self.evaluators)
+
 
 def code_of(step: Step) -> Code:
     return Code(step.name, fingerprint(step.function), step.location)

@@ -32,6 +32,7 @@ class Recorder:
     tracer: Tracer | None
     metric_owners: dict[str, str]
     """The evaluator that each metric's name belongs to."""
+    needs_trace: bool
 
 
 class RunRecorder:
@@ -103,11 +104,10 @@ class RunRecorder:
         return Subject(*about, new_trace_id(), new_span_id())
 
     def _trace(self, run: RunRow) -> tuple[SpanRow, ...]:
-        for step in self.job.evaluators:
-            if step.binding.asks_for("trace"):
-                task = [built.task_span(self._record, self.job.example, run)] if run.span_id else []
-                return tuple(built.in_tree_order(built.overlaid(task, self._task_spans)))
-        return ()
+        if not self._shared.needs_trace:
+            return ()
+        task = [built.task_span(self._record, self.job.example, run)] if run.span_id else []
+        return tuple(built.in_tree_order(built.overlaid(task, self._task_spans)))
 
     def _run_row(self, attempt: Attempt, spending: Spending) -> RunRow:
         job, subject, failure = self.job, self._subject, attempt.failure

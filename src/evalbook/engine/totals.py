@@ -76,7 +76,9 @@ async def compute_totals(
     blank = Subject(record.id, ExampleRow.of(Example(input=None)), 0, new_trace_id(), None)
     totals = {}
     for step in steps:
-        [attempt] = await place.complete([Call(step, blank, new_span_id(), value_of=column)])
+        await place.complete([call := Call(step, blank, new_span_id(), value_of=column)])
+        attempt = call.attempt
+        assert attempt
         if attempt.failure and attempt.failure.interrupt:
             stop.request("interrupt", KeyboardInterrupt())
             break

@@ -4,9 +4,9 @@ import asyncio
 import functools
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from evalbook.engine.stop import Stop
+from evalbook.engine.stop import Stop, settle
 from evalbook.rows.results import Batch, EvaluationRow, RunRow, SpanRow, Superseded
 from evalbook.store.liveness import HEARTBEAT_SECONDS
 from evalbook.store.protocol import Store
@@ -30,6 +30,7 @@ class Writer:
         self._writing_since: float | None = None
         self._lock = threading.Lock()
         self._wake, self._closing = threading.Event(), threading.Event()
+        self._committed: asyncio.Future[None] | None = None
         self.stored_runs = 0
         self.failure: Exception | None = None
         self._thread = threading.Thread(target=self._serve, name="evalbook-writer", daemon=True)
@@ -76,9 +77,17 @@ class Writer:
             or self._characters > _MAX_WAITING_CHARACTERS
         )
 
+    async def progress(self) -> None:
+        """Wait until the next commit, or a moment if that takes long."""
+        self._committed = asyncio.get_running_loop().create_future()
+        try:
+            await asyncio.wait([self._committed], timeout=_LATE_SECONDS)
+        finally:
+            self._committed = None
+
     async def drain(self) -> None:
         while (self._gathering_since or self._writing_since) and not self.failure:
-            await asyncio.sleep(0.001)
+            await self.progress()
 
     def close(self) -> None:
         """Store what is left. Blocks."""
@@ -108,12 +117,8 @@ class Writer:
             self._gathering_since = None
             self._rows = self._characters = 0
         if self._writing_since or even_if_empty:
-            batch.spans = _latest(batch.spans)
             self._store.write(batch)
             self.stored_runs += len(batch.runs)
         self._writing_since = None
-
-
-def _latest(spans: Iterable[SpanRow]) -> list[SpanRow]:
-    """A span that was stored live comes again with its call's result."""
-    return list({(span.trace_id, span.span_id): span for span in spans}.values())
+        if awaited := self._committed:
+            awaited.get_loop().call_soon_threadsafe(settle, awaited)

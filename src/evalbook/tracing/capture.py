@@ -17,6 +17,8 @@ from evalbook.tracing.attributes import exception_attributes, stored_attributes,
 MAX_SPANS_PER_CALL = 10_000
 DROPPED_SPANS = "evalbook.dropped_spans"
 
+_UNSET = Status()
+
 # The call that each open span belongs to, by trace id and span id.
 _calls: dict[tuple[int, int], "CallSpan"] = {}
 
@@ -28,7 +30,7 @@ class CallSpan(trace.Span):
     """
 
     _name = ""
-    _status = Status()
+    _status = _UNSET
     _attributes: Mapping[str, Any] = {}
     _events: tuple[dict[str, Json], ...] = ()
     _context: SpanContext | None = None
@@ -102,12 +104,15 @@ class CallSpan(trace.Span):
     def close(self, parent_id: str | None, start_time: int, end_time: int) -> list[SpanRow]:
         """The descendants, then a row for what was set on this span itself, if anything was."""
         self._closed = True
+        is_marked = self._attributes or self._events or self._name or self._status is not _UNSET
+        if not is_marked and not self._routes:
+            return []
         for route in self._routes:
             _calls.pop(route, None)
         rows = [self._row(span) for span in self._descendants]
         if self._dropped:
             self.set_attribute(DROPPED_SPANS, self._dropped)
-        if self._attributes or self._events or self._name or not self._status.is_unset:
+        if is_marked or self._dropped:
             rows.append(
                 self._stored(
                     (self._span_id, parent_id, self._name, start_time, end_time),

@@ -11,9 +11,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def new_span_id() -> str:
-    return f"{_random.getrandbits(64) or 1:016x}"
+    return _random.getrandbits(64).to_bytes(8).hex()
 
 
 def new_trace_id() -> str:
     """Rises with time, which keeps the store's index cheap. Samplers read the random half."""
-    return f"{time.time_ns():016x}{_random.getrandbits(64):016x}"
+    return time.time_ns().to_bytes(8).hex() + new_span_id()
