@@ -12,7 +12,7 @@ HEAD_LINES = 30
 
 _TELLING_NAMES = ("id", "input")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_SENTENCE = re.compile(r"\S+\s+\S+\s.*[?.]|.{101,}", re.DOTALL)
+_SENTENCE = re.compile(r"\S+\s+\S+\s.*[?.]|(\S+\s+){7}.*", re.DOTALL)
 
 
 class Line(NamedTuple):

@@ -8,7 +8,8 @@ from evalbook.errors import DataError
 from evalbook.jsonable import Json, canonical, storable
 from evalbook.rows.datasets import hash_text
 
-_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (id) DO UPDATE SET n = n + 1 RETURNING n"
+_FIRST = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
+_COUNT = "UPDATE seen SET n = n + 1 WHERE id = ? RETURNING n"
 _CROSS_OFF = "UPDATE seen SET n = n - 1 WHERE id = ? AND n > 0"
 
 
@@ -17,6 +18,7 @@ class IdLedger:
 
     def __enter__(self) -> "IdLedger":
         self._seen = sqlite3.connect("", check_same_thread=False)
+        self._seen.execute("PRAGMA cache_size=-32000")  # In KiB: a million derived ids.
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
         return self
 
@@ -53,5 +55,8 @@ class IdLedger:
 
     def count(self, key: str) -> int:
         """Note a key, and say how often it has occurred."""
+        # Most keys are new, and RETURNING costs several times the insert.
+        if self._seen.execute(_FIRST, (key,)).rowcount:
+            return 1
         count: int = self._seen.execute(_COUNT, (key,)).fetchone()[0]
         return count

@@ -9,6 +9,7 @@ from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import Rows, Unreadable, first_repeated, fold, log, quoted
 
 _NO_HEADER = "If the file has no header, name its columns with columns=."
+_TOTALS = ("total", "totals", "grand total", "sum")
 _UNNAMED_INDEX = "column 1"
 
 
@@ -28,6 +29,8 @@ def table_rows(lines: Iterator[Line], options: SourceOptions, origin: str, unit:
                 f"{origin}: the header is {unit} {head.header.number}. What stands above it "
                 f"({quoted(' '.join(head.titles[0].texts).strip())}) was taken for a title."
             )
+    if not body:
+        return
     gapless = all(names)
     for line in itertools.chain(body, lines):
         place, cells = f"{unit} {line.number}", line.cells
@@ -42,6 +45,9 @@ def table_rows(lines: Iterator[Line], options: SourceOptions, origin: str, unit:
         if unnamed or len(cells) < len(names):
             _refuse(line, names, unnamed, place, named_by_caller=header is None)
         yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    last = line.texts
+    if fold(last[line.filled[0]]).rstrip(":") in _TOTALS and not all(last[: len(names)]):
+        log.warning(f"{origin}, {place}: this looks like a row of totals, but is now an example.")
 
 
 def _given_names(columns: Sequence[str], first: Sequence[Line], unit: str) -> list[str]:
@@ -83,11 +89,12 @@ def _refuse(
     line: Line, names: list[str], unnamed: list[int], place: str, *, named_by_caller: bool
 ) -> NoReturn:
     counts = f"{'columns=' if named_by_caller else 'the header'} has {len(names)}"
-    counts = f"there are {len(line.cells)} cells, but {counts}"
+    counts = f"{counts} columns and this row has {len(line.cells)}"
     if not unnamed:
         raise Unreadable(
-            f"{counts}, so column {quoted(names[len(line.cells)])} is missing. Add separators "
-            "for empty cells, and put a cell that has a line break in double quotes.",
+            f"{counts}: after {quoted(line.cells[-1])}, column {quoted(names[len(line.cells)])} "
+            "is missing. Add separators for empty cells, put a cell that has a line break in "
+            "double quotes, and remove notes and code fences.",
             place,
         )
     for name, text in zip(names, line.texts, strict=False):

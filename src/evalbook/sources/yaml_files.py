@@ -60,6 +60,10 @@ class _Builder:
                     yield self._value(next(self._events), 0)
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
+            if "nesting depth" in str(
+                error.problem
+            ):  # The scanner looks ahead, with its own limit.
+                raise Unreadable(TOO_DEEP, f"line {mark.line + 1}" if mark else None) from None
             raise Unreadable(
                 f"this is not valid YAML: {error.problem}. Indent with spaces and not tabs, put a "
                 "plain space after each colon, quote text that has ': ' or starts with a symbol, "
