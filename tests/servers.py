@@ -99,6 +99,7 @@ class PostgresServer:
         self._programs = Path(next(filter(None, found))).parent
         self._folder = Path(tempfile.mkdtemp(prefix="evalbook-postgres-"))
         self._port, self._numbers, self._maker = free_port(), itertools.count(), os.getpid()
+        self.address = f"127.0.0.1:{self._port}"
         # PostgreSQL refuses to run as root.
         self._user = "nobody" if os.geteuid() == 0 else None
         (self._folder / "password").write_text(PASSWORD)
@@ -133,7 +134,7 @@ class PostgresServer:
             self._execute(f"DROP DATABASE {name} WITH (FORCE)")
 
     def _url(self, database):
-        return f"postgresql://evalbook:{PASSWORD}@127.0.0.1:{self._port}/{database}"
+        return f"postgresql://evalbook:{PASSWORD}@{self.address}/{database}"
 
     def _execute(self, statement):
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:

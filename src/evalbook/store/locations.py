@@ -45,6 +45,10 @@ def open_store(location: str) -> Store:
         from evalbook.store.postgres import Postgres
 
         return SqlStore(Postgres(location))
+    if scheme in ("http", "https"):
+        from evalbook.store.remote import remote_store
+
+        return remote_store(location)
     raise UsageError(
         f"A location cannot start with {scheme}://. "
         "Give a SQLite file's path, a postgresql:// URL or a server's http(s):// URL."

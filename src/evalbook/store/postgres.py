@@ -24,7 +24,7 @@ from evalbook.store.sqlite import MAX_BUSY_SECONDS, empty_database
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "evalbook"}
 # An @ or a / in a password would make the rest of it pass for the host, which errors name.
 _UNAMBIGUOUS_URL = re.compile(r"\w+://([^@/]*@)?[^@]*")
-_SECRET_IN_USER = re.compile(r"\w+://[^@:]*\?.*@")
+_AT_IN_OPTION = re.compile(r"\?.*=.*@")
 
 _READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 # A writer that is suspended while it has the turn loses its connection, not everyone's time.
@@ -34,6 +34,9 @@ _TAKE_TURN = f"""
     SET LOCAL idle_in_transaction_session_timeout = '120s';
     SELECT pg_advisory_xact_lock({int.from_bytes(b"evalbook")})
 """
+# A new experiment or version is unknown to the statistics. Taking it for small, the planner would
+# fetch and sort all of it for every page.
+_PLANNING = "SET LOCAL enable_bitmapscan = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 # SQLSTATE classes: bad data, a broken constraint and a size limit; a lost or refused connection.
 _VALUE_STATES = ("22", "23", "54")
 _OUTAGE_STATES = ("08", "57P")
@@ -101,7 +104,7 @@ class Postgres:
     @contextmanager
     def _begin(self, preamble: str) -> Iterator[Connection]:
         with self._engine.begin() as connection:
-            connection.exec_driver_sql(preamble + _PLANNING).close()
+            connection.exec_driver_sql(f"{preamble}; {_PLANNING}").close()
             yield connection
 
     @contextmanager
@@ -132,9 +135,6 @@ class Postgres:
         )
 
 
-_PLANNING = ""
-
-
 class _TextDumper(Dumper):
     """PostgreSQL's text cannot hold NUL. These escapes keep both equality and order."""
 
@@ -150,13 +150,13 @@ class _TextLoader(Loader):
 
 def _settings(url: str) -> dict[str, Any]:
     try:
-        if _UNAMBIGUOUS_URL.fullmatch(url) and not _SECRET_IN_USER.match(url):
+        if _UNAMBIGUOUS_URL.fullmatch(url) and not _AT_IN_OPTION.search(url):
             return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "utf8"}
     except (psycopg.Error, UnicodeError):
         pass  # Its message would quote the password.
     raise UsageError(
         "The PostgreSQL URL cannot be read. Its form is postgresql://user:password@host:port/"
-        "database?option=value. Inside a part, write @ as %40, / as %2F and % as %25."
+        "database?option=value. Inside a part, write @ as %40, / as %2F, ? as %3F and % as %25."
     )
 
 

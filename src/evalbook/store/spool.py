@@ -25,10 +25,7 @@ class Spool:
             try:
                 self._page_sizes.append(file.write(marshal.dumps(list(map(tuple, page)))))
             except OSError as error:
-                raise StoreError(
-                    f"The examples do not fit in {tempfile.gettempdir()}: {error}. "
-                    "Free some space there, or set TMPDIR."
-                ) from None
+                raise no_room(error) from None
         self.version_id = content.hexdigest()
 
     def pages(self) -> Iterator[list[ExampleRow]]:
@@ -41,3 +38,10 @@ class Spool:
 def spooled(examples: Iterable[ExampleRow]) -> Iterator[Spool]:
     with tempfile.TemporaryFile() as file:
         yield Spool(file, examples)
+
+
+def no_room(error: OSError) -> StoreError:
+    return StoreError(
+        f"The data does not fit in {tempfile.gettempdir()}: {error}. "
+        "Free some space there, or set TMPDIR."
+    )

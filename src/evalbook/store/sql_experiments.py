@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-from sqlalchemy import or_, select
+from sqlalchemy import exists, or_, select
 
+from evalbook.errors import NotFoundError
 from evalbook.jsonable import decode, encode
 from evalbook.rows.clock import now
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.store.database import Database
-from evalbook.store.tables import experiments
+from evalbook.store.tables import datasets, experiments
 
 
 class SqlExperiments:
@@ -18,12 +19,16 @@ class SqlExperiments:
 
     def add_experiment(self, record: ExperimentRecord) -> None:
         with self.database.writing() as connection:
-            if not connection.scalar(select(experiments.c.id).where(experiments.c.id == record.id)):
+            dataset_id = record.selection.dataset_id
+            if not connection.scalar(select(exists().where(datasets.c.id == dataset_id))):
+                raise NotFoundError(f"The dataset {dataset_id} no longer exists.")
+            if not connection.scalar(select(exists().where(experiments.c.id == record.id))):
                 connection.execute(experiments.insert().values(_columns(record)))
 
     def replace_experiment(self, record: ExperimentRecord, token: str | None) -> bool:
         columns = _columns(record)
-        allowed = experiments.c.token == token
+        # The second holds when this call is repeated because its answer was lost.
+        allowed = (experiments.c.token == token) | (experiments.c.document == columns["document"])
         if record.owner:
             allowed |= experiments.c.token == record.owner.token
         update = experiments.update().where(experiments.c.id == record.id, allowed).values(columns)
@@ -39,7 +44,9 @@ class SqlExperiments:
         if dataset_id is not None:
             query = query.where(experiments.c.dataset_id == dataset_id)
         with self.database.reading() as connection:
-            rows = connection.execute(query.order_by(experiments.c.created_at.desc())).all()
+            rows = connection.execute(
+                query.order_by(experiments.c.created_at.desc(), experiments.c.id)
+            ).all()
         return [
             replace(msgspec.convert(decode(document), ExperimentRecord), heartbeat_at=heartbeat_at)
             for document, heartbeat_at in rows

@@ -132,7 +132,8 @@ class SqlResults:
         return RunRow._make(row) if row else None
 
     def spans(self, trace_ids: list[str]) -> list[SpanRow]:
-        query = select(spans).where(spans.c.trace_id.in_(trace_ids)).order_by(spans.c.start_time)
+        order = (spans.c.start_time, *spans.primary_key)
+        query = select(spans).where(spans.c.trace_id.in_(trace_ids)).order_by(*order)
         with self.database.reading() as connection:
             return list(map(SpanRow._make, connection.execute(query)))
 
@@ -146,7 +147,7 @@ class SqlResults:
     ) -> list[list[Any]]:
         query = query.where(_of(table, experiment_id), table.c.ordinal.between(start, stop - 1))
         with self.database.reading() as connection:
-            rows = connection.execute(query).all()
+            rows = connection.execute(query.order_by(*table.primary_key)).all()
         return list(map(list, zip(*rows, strict=True))) or [[] for _ in query.selected_columns]
 
 

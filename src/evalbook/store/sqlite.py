@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, QueuePool, StaticPool, create_engine
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, QueuePool, StaticPool, create_engine
+from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from evalbook.errors import StoreError
 from evalbook.store import schema, tables
+from evalbook.store.database import unstorable
 
 MAX_BUSY_SECONDS = 600
 DEFAULT_FOLDER = ".evalbook"
 
-_file_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_files: weakref.WeakSet["SqliteFile"] = weakref.WeakSet()
 
 
 class SqliteFile:
@@ -35,7 +36,7 @@ class SqliteFile:
         )
         self._opening = threading.Lock()
         self._opened: tuple[int, int] | None = None
-        _file_engines.add(self._engine)
+        _files.add(self)
         # The last connection to close folds the write-ahead log into the file.
         weakref.finalize(self, self._engine.dispose)
 
@@ -64,12 +65,19 @@ class SqliteFile:
             connection.exec_driver_sql("PRAGMA journal_mode=DELETE")
         self.close()
 
+    def start_afresh(self) -> None:
+        """In a forked child, which lacks the threads that held the lock and the connections."""
+        self._opening = threading.Lock()
+        self._engine.dispose(close=False)
+
     def _open(self, *, create: bool) -> bool:
         """Check the file when it is first seen, and again if it was replaced."""
         with self._opening:
             identity = self._identity()
             if identity and identity == self._opened:
                 return True
+            if self._opened:
+                self._empty_old_log()
             self._opened = None
             self._engine.dispose()  # An open connection would go on using a deleted file.
             revision = self._revision() if identity else None
@@ -81,6 +89,12 @@ class SqliteFile:
                     schema.bring_up_to_date(connection, str(self._path))
             self._opened = self._identity()
             return True
+
+    def _empty_old_log(self) -> None:
+        """SQLite would apply a replaced file's write-ahead log to the file that took its name."""
+        if isinstance(pool := self._engine.pool, QueuePool) and pool.checkedin():
+            with self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
 
     def _identity(self) -> tuple[int, int] | None:
         try:
@@ -117,6 +131,8 @@ class SqliteFile:
     def _errors(self) -> Iterator[None]:
         try:
             yield
+        except (IntegrityError, OverflowError, UnicodeEncodeError) as error:
+            raise unstorable(getattr(error, "orig", error)) from None
         except (DBAPIError, sqlite3.Error, OSError) as error:
             cause = getattr(error, "orig", error)
             if _code(cause) == sqlite3.SQLITE_NOTADB:
@@ -190,14 +206,17 @@ def _code(error: object) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _release_connections(*, close: bool) -> None:
-    for engine in list(_file_engines):
-        engine.dispose(close=close)
+def _before_fork() -> None:
+    for file in list(_files):
+        file.close()
+
+
+def _in_forked_child() -> None:
+    empty_database.cache_clear()
+    for file in list(_files):
+        file.start_afresh()
 
 
 if hasattr(os, "register_at_fork"):
     # A connection carried across a fork believes in locks that the child does not hold.
-    os.register_at_fork(
-        before=functools.partial(_release_connections, close=True),
-        after_in_child=functools.partial(_release_connections, close=False),
-    )
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -8,16 +8,18 @@ from sqlalchemy import (
     Double,
     ForeignKey,
     Index,
-    Integer,
     MetaData,
     PrimaryKeyConstraint,
     Table,
-    Text,
+    types,
 )
 
 REVISION = "0001"
 
 metadata = MetaData()
+
+# Sorted by code point in every database, whatever its language.
+Text = types.Text().with_variant(types.Text(collation="C"), "postgresql")
 
 
 def _required(name: str, kind: Any) -> Column[Any]:
@@ -50,7 +52,7 @@ versions = Table(
     metadata,
     _part_of("dataset"),
     _required("id", Text),
-    _required("number", Integer),
+    _required("number", BigInteger),
     _required("created_at", BigInteger),
     _required("split_counts", Text),
     PrimaryKeyConstraint("dataset_id", "id"),
@@ -62,8 +64,8 @@ examples = Table(
     "examples",
     metadata,
     _part_of("dataset"),
-    _required("first_version", Integer),
-    Column("last_version", Integer),
+    _required("first_version", BigInteger),
+    Column("last_version", BigInteger),
     _required("position", BigInteger),
     _required("id", Text),
     _required("digest", Text),
@@ -75,7 +77,9 @@ examples = Table(
     _required("output", Text),
     _required("columns", Text),
     PrimaryKeyConstraint("dataset_id", "position", "first_version"),
-    Index("examples_by_id", "dataset_id", "id"),
+    Index("examples_by_id", "dataset_id", "id").ddl_if(dialect="sqlite"),
+    # PostgreSQL's usual index refuses text of more than 2,700 bytes.
+    Index("examples_by_id_hash", "id", postgresql_using="hash").ddl_if(dialect="postgresql"),
 )
 
 experiments = Table(
@@ -88,7 +92,7 @@ experiments = Table(
     Column("token", Text),
     _required("heartbeat_at", BigInteger),
     _required("document", Text),
-    Index("experiments_by_name", "name"),
+    Index("experiments_by_name", "name", postgresql_using="hash"),
     Index("experiments_by_dataset", "dataset_id"),
 )
 
@@ -96,8 +100,8 @@ runs = Table(
     "runs",
     metadata,
     _part_of("experiment"),
-    _required("ordinal", Integer),
-    _required("repetition", Integer),
+    _required("ordinal", BigInteger),
+    _required("repetition", BigInteger),
     _required("example_id", Text),
     _required("trace_id", Text),
     *_timing_and_spending(),
@@ -114,11 +118,11 @@ evaluations = Table(
     "evaluations",
     metadata,
     _part_of("experiment"),
-    _required("ordinal", Integer),
-    _required("repetition", Integer),
+    _required("ordinal", BigInteger),
+    _required("repetition", BigInteger),
     _required("name", Text),
     _required("evaluator", Text),
-    _required("revision", Integer),
+    _required("revision", BigInteger),
     _required("kind", Text),
     Column("score", Double),
     Column("label", Text),

@@ -9,8 +9,7 @@ revision = "0001"
 down_revision = None
 
 _TYPES: dict[str, Any] = {
-    "text": sa.Text,
-    "int": sa.Integer,
+    "text": sa.Text().with_variant(sa.Text(collation="C"), "postgresql"),
     "bigint": sa.BigInteger,
     "double": sa.Double,
 }
@@ -29,17 +28,19 @@ def upgrade() -> None:
     )
     _create(
         "dataset_versions",
-        "dataset_id:text id:text number:int created_at:bigint split_counts:text",
+        "dataset_id:text id:text number:bigint created_at:bigint split_counts:text",
         sa.PrimaryKeyConstraint("dataset_id", "id"),
         _part_of("dataset"),
     )
     _create(
         "examples",
-        "dataset_id:text first_version:int last_version:int? position:bigint id:text digest:text "
-        "pairing:text splits:text updated_at:bigint metadata:text input:text output:text "
-        "columns:text",
+        "dataset_id:text first_version:bigint last_version:bigint? position:bigint id:text "
+        "digest:text pairing:text splits:text updated_at:bigint metadata:text input:text "
+        "output:text columns:text",
         sa.PrimaryKeyConstraint("dataset_id", "position", "first_version"),
-        sa.Index("examples_by_id", "dataset_id", "id"),
+        sa.Index("examples_by_id", "dataset_id", "id")
+        if op.get_context().dialect.name == "sqlite"
+        else sa.Index("examples_by_id_hash", "id", postgresql_using="hash"),
         _part_of("dataset"),
     )
     _create(
@@ -47,23 +48,23 @@ def upgrade() -> None:
         "id:text dataset_id:text name:text created_at:bigint token:text? heartbeat_at:bigint "
         "document:text",
         sa.PrimaryKeyConstraint("id"),
-        sa.Index("experiments_by_name", "name"),
+        sa.Index("experiments_by_name", "name", postgresql_using="hash"),
         sa.Index("experiments_by_dataset", "dataset_id"),
         _part_of("dataset"),
     )
     _create(
         "runs",
-        f"experiment_id:text ordinal:int repetition:int example_id:text trace_id:text {_SPENDING} "
-        "root_span_id:text? span_id:text? error:text? traceback:text? output:text",
+        "experiment_id:text ordinal:bigint repetition:bigint example_id:text trace_id:text "
+        f"{_SPENDING} root_span_id:text? span_id:text? error:text? traceback:text? output:text",
         sa.PrimaryKeyConstraint("experiment_id", "ordinal", "repetition"),
         sa.Index("runs_by_trace", "trace_id"),
         _part_of("experiment"),
     )
     _create(
         "evaluations",
-        "experiment_id:text ordinal:int repetition:int name:text evaluator:text revision:int "
-        f"kind:text score:double? label:text? {_SPENDING} span_id:text? trace_id:text? "
-        "error:text? explanation:text? metadata:text? traceback:text?",
+        "experiment_id:text ordinal:bigint repetition:bigint name:text evaluator:text "
+        f"revision:bigint kind:text score:double? label:text? {_SPENDING} span_id:text? "
+        "trace_id:text? error:text? explanation:text? metadata:text? traceback:text?",
         sa.PrimaryKeyConstraint("experiment_id", "ordinal", "repetition", "name"),
         _part_of("experiment"),
         sqlite_with_rowid=False,

@@ -1,0 +1,31 @@
+"""`evalbook copy`."""
+
+import click
+
+from evalbook.api.client import Client, location_of, store_of
+from evalbook.api.experiments import find_experiment
+from evalbook.cli.common import client_option, json_option, say, show_json
+from evalbook.report import words
+from evalbook.store.copying import copy_experiment
+
+
+@click.command()
+@click.argument("experiment")
+@click.argument("location")
+@client_option
+@json_option
+def copy(experiment: str, location: str, client: str | None, as_json: bool) -> None:
+    """Copy an experiment, with its dataset version, scores and traces, to the store at LOCATION.
+
+    Copying again brings only what is new, and never replaces newer results.
+    """
+    target = Client(location)
+    source, record = find_experiment(experiment, client)
+    copied = copy_experiment(store_of(source), store_of(target), record)
+    runs, shown = sum(store_of(target).count_runs(record.id)), location_of(target)
+    if as_json:
+        described = {"id": record.id, "name": record.name, "status": copied.record.status}
+        show_json(described | {"location": shown, "runs": runs, "changed": copied.changed})
+        return
+    what = f"{record.name!r} ({record.id}) with its {words.count(runs, 'run')}"
+    say(f"Copied {what} to {shown}." if copied.changed else f"{shown} already has {what}.")

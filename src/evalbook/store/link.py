@@ -1,0 +1,121 @@
+"""The way to an evalbook server: its key, its errors, and patience while it restarts."""
+
+import logging
+import os
+import time
+import urllib.request
+from collections.abc import Callable
+
+import httpx
+
+from evalbook.errors import EvalbookError, StoreError, UsageError
+from evalbook.store import wire
+from evalbook.store.addresses import KEY_VARIABLE, api_key, is_loopback
+from evalbook.store.sqlite import MAX_BUSY_SECONDS
+
+RETRY_SECONDS = 60
+
+_TIMEOUT = httpx.Timeout(MAX_BUSY_SECONDS + 60, connect=5).as_dict()
+_PASSING = (wire.UPLOAD_LOST, 429, 502, wire.TRY_AGAIN, 504)
+_ERRORS = {status: kind for kind, status in wire.ERRORS.items()}
+
+
+class _Unanswered(Exception):
+    """The request may or may not have been carried out."""
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        self._address = _read_url(url)
+        self.url = url.rstrip("/")
+        self._was_reached = False
+        self._transports: dict[int, httpx.HTTPTransport] = {}
+
+    def persist(self, attempt: Callable[[], bytes]) -> bytes:
+        """Repeat a call through an outage, unless the server has not been seen to work."""
+        deadline, pause = None, 0.05
+        while True:
+            try:
+                return attempt()
+            except _Unanswered as failure:
+                reason = str(failure).rstrip(".")
+            if not self._was_reached:
+                raise StoreError(
+                    f"The server {self.url} does not answer: {reason}. "
+                    "Check the URL, and that `evalbook serve` is running there."
+                )
+            if deadline is None:
+                deadline = time.monotonic() + RETRY_SECONDS
+                logging.getLogger("evalbook").warning(
+                    "Lost %s (%s). Trying again for %s s.", self.url, reason, RETRY_SECONDS
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 1.0)
+            if time.monotonic() > deadline:
+                self._was_reached = False  # So that the calls that clean up do not each wait too.
+
+    def post(self, path: str, body: bytes) -> bytes:
+        headers = {wire.VERSION_HEADER: wire.VERSION, "content-type": "application/json"}
+        if key := api_key():
+            headers["authorization"] = f"Bearer {key}"
+        request = httpx.Request(
+            "POST", self.url + path, headers=headers, content=body, extensions={"timeout": _TIMEOUT}
+        )
+        try:
+            response = self._transport().handle_request(request)
+            try:
+                response.read()
+            finally:
+                response.close()
+        except httpx.RequestError as error:
+            raise _Unanswered(str(error) or type(error).__name__) from None
+        is_ours = wire.VERSION_HEADER in response.headers
+        if response.status_code in _PASSING:
+            raise _Unanswered(response.text if is_ours else f"HTTP {response.status_code}")
+        if not is_ours:
+            raise self._turned_away(response)
+        self._was_reached = True
+        if response.status_code == wire.VERSION_DIFFERS:
+            raise StoreError(f"The server {self.url} cannot be used. {response.text}")
+        if response.is_error:
+            raise _ERRORS.get(response.status_code, StoreError)(response.text)
+        return response.content
+
+    def _transport(self) -> httpx.HTTPTransport:
+        """One for each process, since a forked child must not speak on its parent's sockets.
+
+        An `httpx.Client` would write every request to the application's log.
+        """
+        if (pid := os.getpid()) not in self._transports:
+            host, scheme = self._address.host, self._address.scheme
+            is_direct = is_loopback(host) or urllib.request.proxy_bypass(host)
+            proxy = None if is_direct else urllib.request.getproxies().get(scheme)
+            self._transports[pid] = httpx.HTTPTransport(proxy=proxy)
+        return self._transports[pid]
+
+    def _turned_away(self, response: httpx.Response) -> EvalbookError:
+        status = response.status_code
+        if status == 401:
+            problem = "refused the API key" if api_key() else "needs an API key"
+            return StoreError(f"The server {self.url} {problem}. Set {KEY_VARIABLE} to its key.")
+        fix = {
+            403: f"A server without {KEY_VARIABLE} answers only as localhost or 127.0.0.1.",
+            413: f"Let the proxy in front of it take bodies of {wire.PART_BYTES >> 20} MiB.",
+            500: "The server's own output says more.",
+        }.get(status, "Is that the URL of `evalbook serve`, with the right scheme and path?")
+        return StoreError(f"{self.url} answered HTTP {status} {response.reason_phrase}. {fix}")
+
+
+def _read_url(url: str) -> httpx.URL:
+    """The messages leave the URL out, since a secret in it is what they are about."""
+    if any(mark in url for mark in "@?#"):
+        raise UsageError(
+            f"A server's URL takes no user, password or query. Put its key in {KEY_VARIABLE}."
+        )
+    try:
+        address = httpx.URL(url)
+        if address.host and 0 < (address.port or 80) < 2**16:
+            return address
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    raise UsageError("The server's URL cannot be read. Its form is http://host:port.")
