@@ -43,6 +43,7 @@ def read(path, **options):
 
 SAVED = {
     "clean.csv": CSV,
+    "~draft.csv": CSV,
     "bom.CSV": f"\ufeff{CSV}",
     "windows.csv": CSV.replace("\n", "\r\n"),
     "mac.csv": CSV.replace("\n", "\r"),

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from evalbook.errors import DataError, UsageError
 from evalbook.jsonable import Json, encode
 from evalbook.rows.datasets import ExampleRow
-from evalbook.sources.files import DELIMITED, file_rows, format_of
+from evalbook.sources.files import DELIMITED, file_rows, format_of, read_path
 from evalbook.sources.frames import frame_rows, is_frame
 from evalbook.sources.mapping import Mapper
 from evalbook.sources.naming import Namer
@@ -46,7 +45,7 @@ def _open(
     source: Any, options: SourceOptions, announce: Callable[[Layout], None]
 ) -> tuple[Rows, Mapper]:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = read_path(source)
         format = format_of(path, options)
         mapper = Mapper(options, announce, tabular=format.tabular, text_only=format is DELIMITED)
         return file_rows(path, format, options), mapper
@@ -89,7 +88,7 @@ def _examples(rows: Rows, mapper: Mapper, namer: Namer, origin: str) -> Iterator
 
 
 def _is_empty(input: Json) -> bool:
-    values = list(input.values()) if type(input) is dict else [input]
+    values = input.values() if type(input) is dict else (input,)
     return not any(values) and all(value in (None, "") for value in values)
 
 

@@ -1,9 +1,11 @@
 """Picks the reader for a file. Each is imported when it is first needed."""
 
 import importlib
+import os
 from pathlib import Path
 from typing import NamedTuple
 
+from evalbook.errors import UsageError
 from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import Rows, Unreadable
 
@@ -34,6 +36,13 @@ _FORMATS = {
 }
 
 SUFFIXES = tuple(_FORMATS)
+
+
+def read_path(given: str | os.PathLike[str]) -> Path:
+    if "\0" in os.fspath(given):
+        raise UsageError(f"{given!r} is no path: it has a NUL character.")
+    # Path's own method raises for a name such as ~draft.csv.
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def format_of(path: Path, options: SourceOptions) -> Format:

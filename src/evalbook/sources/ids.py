@@ -20,6 +20,7 @@ class IdLedger:
         self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute("PRAGMA cache_size=-32000")  # In KiB: a million derived ids.
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
+        self._cursor = self._seen.cursor()
         return self
 
     def __exit__(
@@ -56,7 +57,7 @@ class IdLedger:
     def count(self, key: str) -> int:
         """Note a key, and say how often it has occurred."""
         # Most keys are new, and RETURNING costs several times the insert.
-        if self._seen.execute(_FIRST, (key,)).rowcount:
+        if self._cursor.execute(_FIRST, (key,)).rowcount:
             return 1
         count: int = self._seen.execute(_COUNT, (key,)).fetchone()[0]
         return count

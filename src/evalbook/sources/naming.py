@@ -47,10 +47,12 @@ class Namer:
 def _content(example: ExampleRow) -> str:
     """A hash of the roles and the splits, and of the columns that neither these nor the id hold."""
     splits = decode(example.splits)
-    held = {example.id, "", "None", str(splits), *splits}
+    # A packed cell is a list of one when no role holds it.
+    cells = decode(example.columns).items()
+    spare = {name: packed[0] for name, packed in cells if isinstance(packed, list)}
     others = {
         name: cell
-        for name, cell in decode(example.columns).items()
-        if isinstance(cell, list) and str(cell[0]) not in held
+        for name, cell in spare.items()
+        if cell not in (None, "", splits) and str(cell) not in (example.id, *splits)
     }
     return hash_text(canonical([example.pairing, decode(example.metadata), splits, others]))

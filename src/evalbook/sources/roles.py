@@ -30,14 +30,20 @@ class Role:
 
     def value(self, row: dict[str, Json]) -> Json:
         if self.keys is not None:
-            return {key: row[key] for key in self.keys}
+            values = {}
+            for key in self.keys:  # A comprehension costs a call for each role of each row.
+                values[key] = row[key]
+            return values
         return row[self.whole] if self.whole else None
 
     def merged(self, row: dict[str, Json]) -> dict[str, Json]:
-        whole = row[self.whole] if self.whole else None
+        if not self.whole:
+            return self.value(row) or {}
+        whole = row[self.whole]
         if not isinstance(whole, dict):
             whole = {} if whole in (None, "") else {"metadata": whole}
-        return whole | {key: row[key] for key in self.keys} if self.keys else whole
+        merged: dict[str, Json] = whole | self.value(row) if self.keys else whole
+        return merged
 
     @property
     def columns(self) -> list[str]:

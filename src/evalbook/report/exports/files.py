@@ -9,6 +9,7 @@ from pathlib import Path
 from evalbook.errors import UsageError, require_extra
 from evalbook.report.exports.sheets import Sheet
 from evalbook.report.exports.text import write_csv, write_json, write_json_lines
+from evalbook.sources.files import read_path
 
 _TEXT_WRITERS = {".jsonl": write_json_lines, ".json": write_json, ".csv": write_csv}
 
@@ -18,7 +19,7 @@ SUFFIXES = (*_TEXT_WRITERS, ".parquet")
 def read_target(path: object, suffixes: tuple[str, ...]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"An export takes the path of a file, not {path!r}.")
-    target = Path(path).expanduser()
+    target = read_path(path)
     if target.suffix.lower() not in suffixes:
         raise UsageError(f"{target} must end in one of {', '.join(suffixes)}.")
     return target
