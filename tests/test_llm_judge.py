@@ -162,7 +162,6 @@ def test_the_precheck_refuses_a_variable_that_no_example_supplies(model, prompt,
         renamed.precheck([lacking])
 
 
-@pytest.mark.xfail(strict=True, reason="the engine does not call Evaluator.precheck yet")
 def test_a_variable_that_no_example_supplies_is_refused_before_any_task(model):
     calls = []
     with pytest.raises(eb.UsageError, match="Did you mean 'question'"):

@@ -44,6 +44,7 @@ async def drive(session: Session, stop: Stop, threads: Threads) -> None:
         stack.callback(threads.close)
         background = Threads(session.options.concurrency)
         stack.callback(background.close)
+        await background.run(session.plan.precheck)
         pool = await _open_pool(session, stop, background) if session.options.executor else None
         if pool:
             stack.push_async_callback(background.run, pool.close)

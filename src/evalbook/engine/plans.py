@@ -11,6 +11,7 @@ from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import Code, EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunRow
 from evalbook.store.liveness import status_of
+from evalbook.store.paging import by_position
 from evalbook.store.protocol import Store
 
 
@@ -38,6 +39,13 @@ class Plan:
     @property
     def needs_trace(self) -> bool:
         return any(step.binding.asks_for("trace") for step in self.evaluators)
+
+    def precheck(self) -> None:
+        """Let each evaluator refuse the examples, before anything is paid for."""
+        for step in self.evaluators:
+            if step.evaluator and step.evaluator.precheck:
+                rows = by_position(self.store.examples, self.record.selection)
+                step.evaluator.precheck(row.to_example() for row in rows)
 
 
 def code_of(step: Step) -> Code:
