@@ -1,5 +1,6 @@
 """What the SQL store needs from a database, and the bulk reads and writes that all share."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -45,20 +46,26 @@ def upsert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) 
     5 ms to get it back whenever a task is computing.
     """
     quote = connection.dialect.identifier_preparer.quote
-    marker = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     names = [quote(column.name) for column in table.columns]
     key = [quote(column.name) for column in table.primary_key]
     changes = ",".join(f"{name}=excluded.{name}" for name in names if name not in key)
-    slots = f"({','.join([marker] * len(names))})"
+    slots = _slots(connection.dialect.paramstyle, len(names))
     key_of = operator.itemgetter(*map(names.index, key))
     remaining = iter(rows)
     # PostgreSQL refuses a statement that has one key twice.
     while chunk := {key_of(row): row for row in itertools.islice(remaining, _ROWS_PER_STATEMENT)}:
         connection.exec_driver_sql(
-            f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join([slots] * len(chunk))} "
+            f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join(slots[: len(chunk)])} "
             f"ON CONFLICT ({','.join(key)}) DO UPDATE SET {changes}",
             tuple(itertools.chain.from_iterable(chunk.values())),
         )
+
+
+@functools.cache
+def _slots(paramstyle: str, width: int) -> list[str]:
+    """The placeholders for each row of a full statement."""
+    markers = ("?" if paramstyle == "qmark" else f"${n}" for n in itertools.count(1))
+    return [f"({','.join(itertools.islice(markers, width))})" for _ in range(_ROWS_PER_STATEMENT)]
 
 
 def read_page(

@@ -49,6 +49,7 @@ class Postgres:
         self._engine = create_engine(
             "postgresql+psycopg://",
             creator=functools.partial(_connect, _settings(url)),
+            paramstyle="numeric_dollar",
             pool_size=4,
             max_overflow=12,
             pool_timeout=MAX_BUSY_SECONDS,
@@ -163,6 +164,9 @@ def _settings(url: str) -> dict[str, Any]:
 def _connect(settings: dict[str, Any]) -> psycopg.Connection[Any]:
     # A prepared statement keeps the plan that it was given while its table was small.
     connection = psycopg.connect(**settings, prepare_threshold=None)
+    # Raw cursors take $1 as it is. Rewriting %s in Python would be most of a bulk insert's cost.
+    connection.cursor_factory = psycopg.RawCursor
+    connection.server_cursor_factory = psycopg.RawServerCursor
     connection.adapters.register_dumper(str, _TextDumper)
     for kind in ("text", "varchar"):
         connection.adapters.register_loader(kind, _TextLoader)
