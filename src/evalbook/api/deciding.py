@@ -27,6 +27,7 @@ from evalbook.jsonable import Json, to_json
 from evalbook.records import ExperimentInfo
 from evalbook.report import comparison_words as wording
 from evalbook.report.comparison import show_comparison
+from evalbook.report.html.comparison import Compared, Place
 from evalbook.report.markdown import comparison_markdown
 from evalbook.report.terminal import plain
 from evalbook.report.words import printable
@@ -73,6 +74,11 @@ class Comparison(analysis.Comparison):
 
     def __repr__(self) -> str:
         return plain(self)
+
+    def _repr_html_(self) -> str:
+        from evalbook.report.html.documents import comparison_in_notebook
+
+        return comparison_in_notebook(with_examples(self))
 
     def _changes(self, metric: str, *, improved: bool) -> Changes:
         baseline, candidate, evidence, part = self._source
@@ -244,6 +250,17 @@ def worst_regressions(comparison: Comparison) -> list[wording.Regressions]:
         return (comparison if part is None else comparison.slices[part]).regressions(metric)
 
     return wording.worst_regressions(comparison, read)
+
+
+def with_examples(comparison: Comparison) -> Compared:
+    """For the HTML forms, which show the examples that changed."""
+
+    def changes(place: Place) -> Changes:
+        part = comparison if place.part is None else comparison.slices[place.part]
+        return part._changes(place.metric, improved=place.improved)
+
+    source = comparison._source
+    return Compared(comparison, source.baseline, source.candidate, changes)
 
 
 def _with_source(found: analysis.Comparison, source: _Source) -> Comparison:

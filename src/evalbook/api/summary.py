@@ -18,6 +18,11 @@ class Summary(summary.Summary):
     def __repr__(self) -> str:
         return plain(show_summary(self))
 
+    def _repr_html_(self) -> str:
+        from evalbook.report.html.documents import summary_in_notebook
+
+        return summary_in_notebook(self)
+
 
 def summary_of(store: Store, record: ExperimentRecord, by: str | None) -> Summary:
     outlines = summary.Outlines(store, record.selection)

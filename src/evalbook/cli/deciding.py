@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from evalbook.api import deciding
-from evalbook.cli.common import Command, client_option, json_option, options, show, show_json
+from evalbook.cli.common import Command, client_option, json_option, options, say, show, show_json
 from evalbook.errors import UsageError
 from evalbook.report.comparison import show_findings
 from evalbook.report.junit import junit_xml
@@ -31,6 +31,12 @@ def _limit_option(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, metavar="METRIC=X", callback=_limits, help=help)
 
 
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report, as one self-contained HTML file.",
+)
+
 _comparison_options = options(
     click.option(
         "--metric",
@@ -53,8 +59,16 @@ _comparison_options = options(
 @click.command()
 @click.argument("baseline")
 @click.argument("candidate")
+@html_option
 @_comparison_options
-def compare(baseline: str, candidate: str, as_json: bool, markdown: bool, **arguments: Any) -> None:
+def compare(
+    baseline: str,
+    candidate: str,
+    html: Path | None,
+    as_json: bool,
+    markdown: bool,
+    **arguments: Any,
+) -> None:
     """Say whether CANDIDATE is better or worse than BASELINE. Each is an id, name or .db file.
 
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
@@ -67,6 +81,11 @@ def compare(baseline: str, candidate: str, as_json: bool, markdown: bool, **argu
         click.echo(comparison.to_markdown(), nl=False)
     else:
         show(comparison)
+    if html:
+        from evalbook.report.html.documents import comparison_report
+
+        write_file(html, comparison_report(deciding.with_examples(comparison)))
+        say(f"Wrote {html}.")
 
 
 @click.command()
@@ -98,7 +117,7 @@ def check(
         if comparison:
             show("", comparison)
     if junit:
-        _write(junit, junit_xml(name, findings))
+        write_file(junit, junit_xml(name, findings))
     if checked.reasons:
         raise click.exceptions.Exit(1)
 
@@ -108,7 +127,7 @@ def _require_one_format(as_json: bool, markdown: bool) -> None:
         raise click.UsageError("Choose --json or --markdown, not both.")
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -1,12 +1,19 @@
 """`evalbook demo`."""
 
+import shlex
+import sys
+from pathlib import Path
+from shutil import which
+
 import click
 
 from evalbook.api.deciding import compare
 from evalbook.cli.common import client_option, json_option, say, show, show_json
 from evalbook.cli.experiments import experiment_json
+from evalbook.cli.serve import serve
 from evalbook.demo.experiments import run_demo
 from evalbook.report.summary import show_summary
+from evalbook.store.addresses import without_secrets
 
 
 @click.command()
@@ -24,3 +31,23 @@ def demo(client: str | None, as_json: bool) -> None:
     for experiment in experiments:
         show(show_summary(experiment.summary()), "")
     show(comparison)
+    say(_next_steps(client, *(each.name for each in experiments)))
+
+
+def _next_steps(client: str | None, baseline: str, candidate: str) -> str:
+    # In a virtual environment that is not activated, the bare name would not be found.
+    started_as = Path(sys.argv[0])
+    is_off_path = started_as.name == "evalbook" and not which("evalbook")
+    program = shlex.quote(sys.argv[0]) if is_off_path else "evalbook"
+    store = "" if client is None else f" --client {shlex.quote(without_secrets(client))}"
+    port = next(option.default for option in serve.params if option.name == "port")
+    page = f"/compare?baseline={baseline}&candidate={candidate}&by=team"
+    if client and client.startswith(("http://", "https://")):
+        return f"\nThe comparison page is at {without_secrets(client).rstrip('/')}{page}"
+    return (
+        "\nTo see the comparison page, write it to a file and open that in a browser:\n"
+        f"  {program} compare {baseline} {candidate} --by team --html comparison.html{store}\n"
+        "Or, with the server extra, browse every run and trace:\n"
+        f"  {program} serve{store}\n"
+        f"  http://127.0.0.1:{port}{page}"
+    )

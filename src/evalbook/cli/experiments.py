@@ -1,10 +1,12 @@
 """`evalbook experiments`."""
 
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
 
+from evalbook.api.deciding import locate
 from evalbook.api.experiments import (
     delete_experiment,
     get_experiment,
@@ -21,6 +23,7 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
+from evalbook.cli.deciding import html_option, write_file
 from evalbook.records import ExperimentInfo, Run
 from evalbook.report import words
 from evalbook.report.summary import show_summary
@@ -61,12 +64,20 @@ def list_(dataset: str | None, client: str | None, as_json: bool) -> None:
 @click.option("--limit", default=5, show_default=True, help="How many runs to show.")
 @click.option("--offset", default=0, help="How many runs to pass over.")
 @click.option("--status", type=click.Choice(["COMPLETED", "FAILED"], case_sensitive=False))
+@html_option
 @client_option
 @json_option
-def show_(experiment: str, client: str | None, as_json: bool, **which: Any) -> None:
+def show_(
+    experiment: str, html: Path | None, client: str | None, as_json: bool, **which: Any
+) -> None:
     """Show an experiment's summary and its first runs."""
     found = get_experiment(experiment, client=client)
     summary, runs = found.summary(), get_experiment_runs(found, **which)
+    if html:
+        from evalbook.report.html.documents import experiment_report
+
+        write_file(html, experiment_report(locate(found, None, beside=None)))
+        say(f"Wrote {html}.")
     if as_json:
         show_json(experiment_json(found, summary) | {"runs": runs})
         return

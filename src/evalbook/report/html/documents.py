@@ -1,0 +1,77 @@
+"""The one-file reports and the notebook's display, read through the store protocol alone."""
+
+from collections.abc import Callable
+
+from evalbook.analysis.changes import Stored
+from evalbook.analysis.results import load_results
+from evalbook.analysis.summary import Outlines, Summary, summarise
+from evalbook.report.html import comparison, experiment
+from evalbook.report.html.comparison import Compared, Listing, Place
+from evalbook.report.html.environment import environment, inline_style_policy, stylesheet
+
+MAX_BYTES = 4_000_000
+
+_MAX_ENTRIES = 200
+_MAX_ERRORS_READ = 1000
+_VALUE_CHARACTERS = 3000
+_NOTEBOOK_ENTRIES = 3
+_NOTEBOOK_CHARACTERS = 600
+
+
+def comparison_report(compared: Compared) -> bytes:
+    """The worst regressions, then those of every other metric, then the improvements."""
+    found = compared.comparison
+    places = comparison.worst_places(found)
+    places += (Place(name) for name, each in found.metrics.items() if each.regressed)
+    places += (Place(name, improved=True) for name, each in found.metrics.items() if each.improved)
+    places = list(dict.fromkeys(places))
+    context = comparison.overview(found)
+
+    def render(count: int) -> str:
+        lists = _listings(compared, places, count, _VALUE_CHARACTERS)
+        return _render("comparison", "report", lists=lists, limit=_VALUE_CHARACTERS, **context)
+
+    return _within_size(render, max(1, _MAX_ENTRIES // max(2, len(places))))
+
+
+def experiment_report(stored: Stored) -> bytes:
+    store, record = stored
+    results = load_results(store, record)
+    runs = experiment.weakest_runs(store, results, _MAX_ENTRIES)
+    context = experiment.overview(summarise(results, Outlines(store, record.selection))) | {
+        "record": record,
+        "distributions": experiment.distributions(results),
+        "errors": experiment.sample_errors(store, results, _MAX_ERRORS_READ),
+        "errors_read": _MAX_ERRORS_READ,
+        "limit": _VALUE_CHARACTERS,
+    }
+    return _within_size(
+        lambda count: _render("experiment", "report", entries=runs[:count], **context), len(runs)
+    )
+
+
+def comparison_in_notebook(compared: Compared) -> str:
+    found, limit = compared.comparison, _NOTEBOOK_CHARACTERS
+    lists = _listings(compared, comparison.worst_places(found), _NOTEBOOK_ENTRIES, limit)
+    return _render("comparison", "notebook", lists=lists, limit=limit, **comparison.overview(found))
+
+
+def summary_in_notebook(summary: Summary) -> str:
+    return _render("summary", "notebook", **experiment.overview(summary))
+
+
+def _listings(compared: Compared, places: list[Place], count: int, limit: int) -> list[Listing]:
+    return [comparison.listing(compared, place, 0, count, limit) for place in places]
+
+
+def _render(subject: str, frame: str, **context: object) -> str:
+    template = environment().get_template(f"{subject}.html")
+    policy = f"{inline_style_policy()}; form-action 'none'"
+    return template.render(context, frame=f"{frame}.html", style=stylesheet(), policy=policy)
+
+
+def _within_size(render: Callable[[int], str], count: int) -> bytes:
+    """Escapes and marks can swell a text many times over, so only the result tells its size."""
+    while len(document := render(count).encode()) > MAX_BYTES and count:
+        count //= 2
+    return document

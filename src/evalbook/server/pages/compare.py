@@ -1,0 +1,56 @@
+"""The comparison of two experiments."""
+
+from fastapi import Response
+
+from evalbook.api.dataset import dataset_row
+from evalbook.api.deciding import Comparison, with_examples
+from evalbook.errors import UsageError
+from evalbook.report.html.comparison import Place, listing, overview, worst_places
+from evalbook.server.pages.visits import Visit, Visiting, new_router
+
+_CHANGES_PER_PAGE = 20
+_VALUE_CHARACTERS = 4000
+
+router = new_router()
+
+
+@router.get("/compare")
+def compare(visit: Visiting) -> Response:
+    library, names = visit.library, (visit.text("baseline"), visit.text("candidate"))
+    if names[0] is None or names[1] is None:
+        raise UsageError(
+            "A comparison takes two experiments. Pick them on a dataset's page, or give their ids "
+            "or names, as in /compare?baseline=old&candidate=new."
+        )
+    candidate = library.experiment(names[1])
+    baseline = library.experiment(names[0], other_than=candidate.id)
+    comparison = library.comparison(baseline, candidate, visit.text("by"))
+    pager, place = visit.pager(_CHANGES_PER_PAGE), _read_place(visit, comparison)
+    lists = [
+        listing(with_examples(comparison), each, pager.start, pager.size, _VALUE_CHARACTERS)
+        for each in ([place] if place else [])
+    ]
+    dataset = dataset_row(visit.request.app.state.client, candidate.selection.dataset_id)
+    records = [*visit.store.experiments(dataset_id=dataset.id), baseline]
+    return visit.show(
+        "compare",
+        **overview(comparison),
+        dataset=dataset,
+        records=list({each.id: each for each in records}.values()),
+        keys=library.slicing_keys(candidate),
+        lists=lists,
+        limit=_VALUE_CHARACTERS,
+        pager=pager.of(sum(each.total for each in lists)),
+    )
+
+
+def _read_place(visit: Visit, comparison: Comparison) -> Place | None:
+    """Unless the address says otherwise, the regressions that decided the verdict."""
+    metric, part = visit.choice("on", comparison.metrics), visit.choice("slice", comparison.slices)
+    improved = visit.choice("show", ("regressions", "improvements")) == "improvements"
+    if not comparison.metrics or not comparison.paired:
+        return None
+    [worst, *_] = *worst_places(comparison), Place(next(iter(comparison.metrics)))
+    if metric is None and part is None and not improved:
+        return worst
+    return Place(worst.metric if metric is None else metric, part, improved)

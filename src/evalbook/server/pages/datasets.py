@@ -1,0 +1,163 @@
+"""The list of datasets, and each one's experiments, examples and versions."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from fastapi import Response
+
+from evalbook.analysis.summary import Metric, Summary
+from evalbook.api.curation import diff
+from evalbook.api.dataset import dataset_row, find_version
+from evalbook.errors import NotFoundError
+from evalbook.records import Example
+from evalbook.report.html.charts import Mark, Scale, Tick, extent
+from evalbook.report.html.diff import side_by_side
+from evalbook.report.html.values import Shown
+from evalbook.rows.datasets import DatasetRow, Selection, VersionRow
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.server.pages.visits import Visit, Visiting, new_router
+from evalbook.store.paging import by_position, examples_by_id
+from evalbook.store.sql_browsing import count_experiments, find_examples
+
+_EXPERIMENTS_PER_PAGE = 30
+_EXAMPLES_PER_PAGE = 50
+_MAX_CHARTS = 12
+_DIFF_CHARACTERS = 4000
+_FIELDS = {"input": "Input", "output": "Expected", "metadata": "Metadata", "splits": "Splits"}
+
+router = new_router()
+
+
+class Point(NamedTuple):
+    record: ExperimentRecord
+    metric: Metric
+    across: float
+    mark: Mark
+
+
+class History(NamedTuple):
+    """One metric's means, oldest first."""
+
+    points: list[Point]
+    ticks: list[Tick]
+
+
+class Edit(NamedTuple):
+    kind: str
+    example: Example
+    fields: dict[str, tuple[Shown, Shown]]
+    """Before and after, of those that changed."""
+
+
+@router.get("/")
+def datasets(visit: Visiting) -> Response:
+    store, rows = visit.store, visit.store.datasets()
+    pager = visit.pager(_EXAMPLES_PER_PAGE).of(len(rows))
+    activity = count_experiments(store.database)
+    rows.sort(key=lambda row: -max(row.updated_at, activity.get(row.id, (0, 0))[1]))
+    listed = [
+        (row, {each.id: each for each in store.versions(row.id)}, activity.get(row.id, (0, None)))
+        for row in rows[pager.start :][: pager.size]
+    ]
+    return visit.show("datasets", listed=listed, pager=pager)
+
+
+@router.get("/datasets/{reference}")
+def experiments(visit: Visiting, reference: str) -> Response:
+    dataset = dataset_row(visit.request.app.state.client, reference)
+    records = visit.store.experiments(dataset_id=dataset.id)
+    pager = visit.pager(_EXPERIMENTS_PER_PAGE).of(len(records))
+    listed = [(each, visit.library.summary(each)) for each in records[pager.start :][: pager.size]]
+    names = Counter(
+        name
+        for _, summary in listed
+        for name, metric in summary.metrics.items()
+        if metric.mean is not None
+    )
+    histories = {name: _history(listed[::-1], name) for name, _ in names.most_common(_MAX_CHARTS)}
+    return _show(
+        visit, "dataset", dataset, records=records, listed=listed, histories=histories, pager=pager
+    )
+
+
+@router.get("/datasets/{reference}/examples")
+def examples(visit: Visiting, reference: str) -> Response:
+    client = visit.request.app.state.client
+    dataset = dataset_row(client, reference)
+    version = find_version(client, dataset, visit.text("version"))
+    if wanted := visit.text("id"):
+        found = examples_by_id(visit.store, Selection(dataset.id, version.id), [wanted])
+        if wanted not in found:
+            raise NotFoundError(f"This version of {dataset.name!r} has no example {wanted!r}.")
+        return _show(visit, "example", dataset, version=version, example=found[wanted].to_example())
+    pager = visit.pager(_EXAMPLES_PER_PAGE)
+    rows, total = find_examples(
+        visit.store.database, version, visit.text("q"), pager.start, pager.size
+    )
+    listed = [row.to_example() for row in rows]
+    return _show(visit, "examples", dataset, version=version, listed=listed, pager=pager.of(total))
+
+
+@router.get("/datasets/{reference}/versions")
+def versions(visit: Visiting, reference: str) -> Response:
+    client, store = visit.request.app.state.client, visit.store
+    dataset = dataset_row(client, reference)
+    new = find_version(client, dataset, visit.text("to"))
+    earlier = next((each for each in store.versions(dataset.id) if each.number < new.number), new)
+    old = find_version(client, dataset, visit.text("from") or earlier.id)
+    moved: dict[str, list[str]] = {}
+    if old.id != new.id:
+        sides = (by_position(store.outlines, Selection(dataset.id, each.id)) for each in (old, new))
+        found = diff(*sides)
+        moved = {"changed": found.changed, "added": found.added, "removed": found.removed}
+    kinds = [(kind, each) for kind, ids in moved.items() for each in ids]
+    pager = visit.pager(_EXAMPLES_PER_PAGE).of(len(kinds))
+    edits = _edits(visit, old, new, kinds[pager.start :][: pager.size])
+    return _show(
+        visit, "versions", dataset, old=old, new=new, moved=moved, edits=edits, pager=pager
+    )
+
+
+def _show(visit: Visit, template: str, dataset: DatasetRow, **context: Any) -> Response:
+    known = {each.id: each for each in visit.store.versions(dataset.id)}
+    return visit.show(template, dataset=dataset, versions=known, **context)
+
+
+def _history(listed: list[tuple[ExperimentRecord, Summary]], name: str) -> History:
+    metrics = {
+        at: each.metrics[name] for at, (_, each) in enumerate(listed) if name in each.metrics
+    }
+    ends = [end for each in metrics.values() for end in extent(each.mean, each.interval)]
+    scale = Scale.covering(ends)
+    points = [
+        Point(listed[at][0], metric, round(100 * (at + 0.5) / len(listed), 2), mark)
+        for at, metric in metrics.items()
+        if (mark := scale.mark(metric.mean, metric.interval))
+    ]
+    return History(points, scale.ticks())
+
+
+def _edits(
+    visit: Visit, old: VersionRow, new: VersionRow, kinds: list[tuple[str, str]]
+) -> list[Edit]:
+    ids = [example_id for _, example_id in kinds]
+    before, after = (
+        examples_by_id(visit.store, Selection(each.dataset_id, each.id), ids) for each in (old, new)
+    )
+    edits = []
+    for kind, example_id in kinds:
+        rows = [side[example_id] for side in (before, after) if example_id in side]
+        first, last = rows[0].to_example(), rows[-1].to_example()
+        names = {
+            name: title
+            for name, title in _FIELDS.items()
+            if getattr(rows[0], name) != getattr(rows[-1], name)
+        }
+        if kind == "changed" and not names:
+            names = {"dataset_row": "Original row"}
+        fields = {
+            title: side_by_side(first[name], last[name], _DIFF_CHARACTERS)
+            for name, title in names.items()
+        }
+        edits.append(Edit(kind, last, fields))
+    return edits

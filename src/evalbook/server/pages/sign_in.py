@@ -1,0 +1,45 @@
+"""Asks a browser for the API key, once."""
+
+import re
+from typing import Annotated
+
+from fastapi import Form, Response
+from fastapi.responses import RedirectResponse
+
+from evalbook.report.html.environment import inline_style_policy, stylesheet
+from evalbook.server.pages.visits import FORM_POLICY, Visit, Visiting, new_router
+
+PATH = "/sign-in"
+
+# Browsers take //host and /\host for another site, and first drop any tab or line break.
+_OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")
+
+router = new_router()
+
+
+@router.get(PATH)
+def ask(visit: Visiting) -> Response:
+    if not visit.request.app.state.access.needs_key:
+        return RedirectResponse(_destination(visit), 303)
+    return _form(visit, refused=False)
+
+
+@router.post(PATH)
+def answer(visit: Visiting, key: Annotated[str, Form()] = "") -> Response:
+    response = RedirectResponse(_destination(visit), 303)
+    if visit.request.app.state.access.sign_in(visit.request, response, key):
+        return response
+    return _form(visit, refused=True)
+
+
+def _destination(visit: Visit) -> str:
+    wanted = visit.request.query_params.get("next", "")
+    return wanted if _OWN_PAGE.fullmatch(wanted) else "/"
+
+
+def _form(visit: Visit, *, refused: bool) -> Response:
+    """It carries its own style, since every other address needs the key."""
+    policy = f"{inline_style_policy()}; {FORM_POLICY}"
+    return visit.show(
+        "sign_in", 403 if refused else 200, policy, style=stylesheet(), refused=refused
+    )

@@ -1,0 +1,146 @@
+"""One request for a page: its parameters, and the page or the explanation that answers it."""
+
+import math
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exception_handlers import http_exception_handler
+from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+
+from evalbook.errors import EvalbookError, NotFoundError, StoreError, UsageError, suggest
+from evalbook.report.html.environment import POLICY, environment, url
+from evalbook.server.pages import assets
+from evalbook.server.pages.library import Library
+
+Choice = TypeVar("Choice")
+
+FORM_POLICY = "form-action 'self'; frame-ancestors 'none'"
+
+_POLICY = f"{POLICY}; style-src 'self'; script-src 'self'; connect-src 'self'; {FORM_POLICY}"
+_HEADERS = {
+    "cache-control": "private, no-cache",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+_MAX_PARAMETER = 2000
+_MAX_PAGE = 10**7
+
+
+class Pager(NamedTuple):
+    number: int
+    size: int
+    total: int = 0
+
+    @property
+    def start(self) -> int:
+        return (self.number - 1) * self.size
+
+    @property
+    def last(self) -> int:
+        return max(1, -(-self.total // self.size))
+
+    def of(self, total: int) -> "Pager":
+        return self._replace(total=total)
+
+
+class Visit:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.library: Library = request.app.state.library
+        self.store = self.library.store
+
+    def text(self, name: str) -> str | None:
+        """`None` if it is absent, or empty as a form's unused field is."""
+        given = self.request.query_params.get(name, "")
+        if len(given) > _MAX_PARAMETER or "\0" in given:
+            raise UsageError(
+                f"{name} takes up to {_MAX_PARAMETER:,} characters, none of which is NUL."
+            )
+        return given or None
+
+    def choice(self, name: str, choices: Iterable[Choice]) -> Choice | None:
+        given, known = self.text(name), {str(each): each for each in choices}
+        if given is not None and given not in known:
+            raise UsageError(f"{name}={given!r} is unknown. {suggest(given, known)}")
+        return None if given is None else known[given]
+
+    def number(self, name: str) -> float | None:
+        given = self.text(name)
+        return None if given is None else read_number(name, given)
+
+    def position(self, name: str) -> int | None:
+        given = self.number(name)
+        if given is not None and not (given.is_integer() and 1 <= given <= _MAX_PAGE):
+            raise UsageError(f"{name} takes a whole number from 1 to {_MAX_PAGE:,}, not {given:g}.")
+        return None if given is None else int(given)
+
+    def pager(self, size: int) -> Pager:
+        return Pager(self.position("page") or 1, size)
+
+    def here(self, /, **changes: object) -> str:
+        """This page's address, with some parameters changed."""
+        given = {name: value for name, value in self.request.query_params.items() if value}
+        return url(*self.request.scope["path"].split("/")[1:], **(given | changes))
+
+    def show(
+        self, template: str, status: int = 200, policy: str = _POLICY, **context: object
+    ) -> Response:
+        found = environment("evalbook.server.pages").get_template(f"{template}.html")
+        page = found.render(
+            context,
+            frame="page.html",
+            here=self.here,
+            query=self.request.query_params,
+            asset=assets.address,
+        )
+        return HTMLResponse(page, status, {**_HEADERS, "content-security-policy": policy})
+
+
+Visiting = Annotated[Visit, Depends(Visit)]
+
+
+def read_number(name: str, given: str) -> float:
+    try:
+        if math.isfinite(number := float(given)):
+            return number
+    except ValueError:
+        pass
+    raise UsageError(f"{name} takes a number, not {given!r}.")
+
+
+def new_router() -> APIRouter:
+    return APIRouter(route_class=_Page)
+
+
+async def no_such_page(request: Request, error: Exception) -> Response:
+    """Programs get the usual answer, and browsers a way back."""
+    if isinstance(error, HTTPException) and "text/html" not in request.headers.get("accept", ""):
+        return await http_exception_handler(request, error)
+    return _explain(request, NotFoundError("There is no page at this address."))
+
+
+class _Page(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def answer(request: Request) -> Response:
+            try:
+                if "\0" in request.scope["path"]:
+                    raise NotFoundError("No id or name holds the character NUL.")
+                return await handle(request)
+            except EvalbookError as error:
+                return _explain(request, error)
+
+        return answer
+
+
+def _explain(request: Request, error: EvalbookError) -> Response:
+    status, title = 400, "That cannot be done"
+    if isinstance(error, NotFoundError):
+        status, title = 404, "Not found"
+    elif isinstance(error, StoreError):
+        status, title = 503, "The store is out of reach"
+    return Visit(request).show("problem", status, title=title, message=str(error))
