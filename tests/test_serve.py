@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import threading
 
 import httpx
 import pytest
@@ -80,12 +81,15 @@ def test_an_upload_that_the_server_forgot_is_sent_again(monkeypatch):
 
 
 def test_a_run_goes_on_when_the_servers_database_restarts(postgres, caplog):  # noqa: F811
+    stopped = threading.Event()
+
     def task(input):
         if input == 1:
             postgres_server().stop()
+            stopped.set()
         if input == 2:
             try:
-                wait_until(lambda: "Trying again" in caplog.text)
+                wait_until(lambda: stopped.is_set() and "Trying again" in caplog.text)
             finally:
                 postgres_server().start()
         return input
