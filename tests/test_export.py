@@ -100,7 +100,7 @@ def test_in_csv_formulas_stay_text_and_numbers_stay_numbers():
     run([{"input": value} for value in values], lambda x: x, evaluators).export("a.csv")
     rows = csv_rows("a.csv")
     guarded = [f"'{value}" for value in values[:6]]
-    assert [row["output"] for row in rows] == [*guarded, "-5", "-1e-09", "-5", "a=b"]
+    assert [row["output"] for row in rows] == [*guarded, "-5", "-1e-9", "-5", "a=b"]
     cells = [rows[0][f"'=name.{field}"] for field in ("score", "label", "explanation")]
     assert cells == ["-1.0", "'=label", "'@why"]
 

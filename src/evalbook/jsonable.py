@@ -12,6 +12,8 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 from uuid import UUID
 
+import msgspec
+
 from evalbook.errors import DataError
 
 Json: TypeAlias = Any
@@ -21,22 +23,28 @@ MAX_DEPTH = 200
 _MAX_INTEGER_BITS = 14_000
 _MAX_PLACE_SHOWN = 8
 
-_OPTIONS: dict[str, Any] = {"separators": (",", ":"), "allow_nan": False, "check_circular": False}
-_encode = json.JSONEncoder(ensure_ascii=False, **_OPTIONS).encode
-_decode_prefix = json.JSONDecoder().raw_decode
+_quick_encode, _quick_decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
-canonical = json.JSONEncoder(sort_keys=True, **_OPTIONS).encode
+canonical = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False
+).encode
 """Encode so that equal values give equal text. Stored ids hash this form: never change it."""
 
 
 def encode(value: Json) -> str:
     """Encode a value that is already strict JSON."""
-    return storable(_encode(value))
+    try:
+        return _quick_encode(value).decode()
+    except UnicodeEncodeError:  # A lone surrogate, which only the standard library escapes.
+        return storable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
 def decode(text: str) -> Json:
     """Decode what `encode` wrote. Every call makes a fresh copy."""
-    return _decode_prefix(text)[0]
+    try:
+        return _quick_decode(text)
+    except msgspec.DecodeError:  # A lone surrogate again.
+        return json.loads(text)
 
 
 def storable(text: str) -> str:
@@ -120,7 +128,7 @@ class Converter:
         converted = self._any(key, depth)
         if isinstance(converted, list | dict):
             raise _Unconvertible(f"has a key of type {type(key).__name__}. Use text keys.")
-        return converted if isinstance(converted, str) else _encode(converted)
+        return converted if isinstance(converted, str) else encode(converted)
 
 
 def _simplify(value: Any) -> object:

@@ -4,11 +4,14 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from evalbook.jsonable import Json, canonical, decode, encode
 from evalbook.records import Example
 from evalbook.rows.clock import to_datetime
 
 _ROLES = ("input", "output", "metadata")
+_message_pack = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 class DatasetRow(NamedTuple):
@@ -79,22 +82,27 @@ class ExampleRow(NamedTuple):
     @classmethod
     def of(cls, example: Example) -> "ExampleRow":
         """Pack an example that has an id, and whose values are strict JSON."""
-        roles = (example.input, example.output, example.metadata)
-        row, splits = example.dataset_row, sorted(set(example.splits))
-        columns = {name: _pack_cell(name, cell, roles) for name, cell in row.items()}
-        pairing = hash_text(canonical(roles[:2]))
-        return cls(
-            position=0,
-            id=example.id,
-            digest=hash_text(canonical([example.id, pairing, example.metadata, columns, splits])),
-            pairing=pairing,
-            splits=encode(splits) if splits else "[]",
-            updated_at=0,
-            metadata=encode(example.metadata) if example.metadata else "{}",
-            input=encode(example.input),
-            output=encode(example.output),
-            columns=encode(columns),
-        )
+        roles = example.input, example.output, example.metadata
+        return cls.pack(example.id, *roles, example.dataset_row, example.splits)
+
+    @classmethod
+    def pack(
+        cls,
+        id: str,
+        input: Json,
+        output: Json,
+        metadata: dict[str, Json],
+        dataset_row: dict[str, Json],
+        splits: list[str],
+    ) -> "ExampleRow":
+        """`of`, without the cost of an `Example` for each row of an import."""
+        roles = ("input", input), ("output", output), ("metadata", metadata)
+        columns = {name: _pack_cell(name, cell, roles) for name, cell in dataset_row.items()}
+        splits = sorted(set(splits)) if splits else splits
+        pairing = hash_value((input, output))
+        digest = hash_value((id, pairing, metadata, columns, splits))
+        values = map(encode, (metadata, input, output, columns))
+        return cls(0, id, digest, pairing, encode(splits), 0, *values)
 
     def characters(self) -> int:
         return len(self.input) + len(self.output) + len(self.metadata) + len(self.columns)
@@ -120,13 +128,22 @@ def hash_text(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _pack_cell(name: str, cell: Json, roles: tuple[Json, Json, Json]) -> Json:
+def hash_value(value: Json) -> str:
+    """Equal for equal values, whatever their keys' order. Ids are made of it: never change it."""
+    try:
+        data = _message_pack(value)
+    except (OverflowError, UnicodeEncodeError):  # It has no big integers or lone surrogates.
+        data = b"\xc1" + canonical(value).encode()  # No MessagePack starts with this byte.
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _pack_cell(name: str, cell: Json, roles: tuple[tuple[str, Json], ...]) -> Json:
     """`"input"` for the whole role, `"input."` for its key of this name, else `[cell]`."""
-    for role, value in zip(_ROLES, roles, strict=True):
-        if _same(cell, value):
+    for role, value in roles:
+        if cell == value and _same(cell, value):
             return role
         if type(value) is dict and name in value and _same(cell, value[name]):
-            return f"{role}."
+            return role + "."
     return [cell]
 
 

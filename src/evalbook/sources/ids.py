@@ -5,8 +5,8 @@ from contextlib import closing
 from types import TracebackType
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Json, canonical, storable
-from evalbook.rows.datasets import hash_text
+from evalbook.jsonable import Json, storable
+from evalbook.rows.datasets import hash_value
 
 _FIRST = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
 _COUNT = "UPDATE seen SET n = n + 1 WHERE id = ? RETURNING n"
@@ -18,7 +18,7 @@ class IdLedger:
 
     def __enter__(self) -> "IdLedger":
         self._seen = sqlite3.connect("", check_same_thread=False)
-        self._seen.execute("PRAGMA cache_size=-32000")  # In KiB: a million derived ids.
+        self._seen.execute("PRAGMA cache_size=-8000")  # In KiB.
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
         self._cursor = self._seen.cursor()
         return self
@@ -44,7 +44,7 @@ class IdLedger:
 
     def derived(self, input: Json) -> str:
         """An id from the input and from how often that input has occurred."""
-        first = hash_text(canonical(input))
+        first = hash_value(input)
         while (occurrence := self.count(first)) > 1:
             if self.count(later := f"{first}-{occurrence}") == 1:
                 return later

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from evalbook.jsonable import canonical, decode
-from evalbook.records import Example
-from evalbook.rows.datasets import ExampleRow, hash_text
+from evalbook.jsonable import decode
+from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.sources.ids import IdLedger
 
 
@@ -30,11 +29,11 @@ class Namer:
                 self._taken.count(example_id)
         elif not self._adding:
             example_id = self._read.derived(fields["input"])
-        elif self._is_stored(ExampleRow.of(Example(**fields))):
+        elif self._is_stored(ExampleRow.pack("", **fields)):
             return None
         else:
             example_id = self._read.given(self._taken.derived(fields["input"]))
-        return ExampleRow.of(Example(id=example_id, **fields))
+        return ExampleRow.pack(example_id, **fields)
 
     def _is_stored(self, addition: ExampleRow) -> bool:
         for example in self._unseen:
@@ -55,4 +54,4 @@ def _content(example: ExampleRow) -> str:
         for name, cell in spare.items()
         if cell not in (None, "", splits) and str(cell) not in (example.id, *splits)
     }
-    return hash_text(canonical([example.pairing, decode(example.metadata), splits, others]))
+    return hash_value([example.pairing, decode(example.metadata), splits, others])
