@@ -4,6 +4,7 @@ from evalbook.analysis.summary import Metric
 from evalbook.api.client import Client
 from evalbook.api.dataset import Dataset
 from evalbook.api.datasets import create_dataset, delete_dataset, get_dataset, list_datasets
+from evalbook.api.deciding import Comparison, Difference, check, compare
 from evalbook.api.experiment import Experiment
 from evalbook.api.experiments import (
     delete_experiment,
@@ -12,6 +13,8 @@ from evalbook.api.experiments import (
     get_experiment_runs,
     list_experiments,
 )
+from evalbook.api.labels import add_evaluation, agreement
+from evalbook.api.pairwise import pairwise
 from evalbook.api.running import (
     async_evaluate_experiment,
     async_resume_experiment,
@@ -23,7 +26,14 @@ from evalbook.api.running import (
 from evalbook.api.summary import Summary
 from evalbook.api.traces import get_trace
 from evalbook.binding.evaluator import as_evaluator
-from evalbook.errors import DataError, EvalbookError, NotFoundError, StoreError, UsageError
+from evalbook.errors import (
+    CheckFailed,
+    DataError,
+    EvalbookError,
+    NotFoundError,
+    StoreError,
+    UsageError,
+)
 from evalbook.records import (
     EvaluationResult,
     EvaluationRun,
@@ -35,9 +45,12 @@ from evalbook.records import (
 )
 
 __all__ = [
+    "CheckFailed",
     "Client",
+    "Comparison",
     "DataError",
     "Dataset",
+    "Difference",
     "EvalbookError",
     "EvaluationResult",
     "EvaluationRun",
@@ -52,10 +65,14 @@ __all__ = [
     "Summary",
     "Usage",
     "UsageError",
+    "add_evaluation",
+    "agreement",
     "as_evaluator",
     "async_evaluate_experiment",
     "async_resume_experiment",
     "async_run_experiment",
+    "check",
+    "compare",
     "create_dataset",
     "delete_dataset",
     "delete_experiment",
@@ -67,6 +84,7 @@ __all__ = [
     "get_trace",
     "list_datasets",
     "list_experiments",
+    "pairwise",
     "resume_experiment",
     "run_experiment",
 ]

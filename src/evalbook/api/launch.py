@@ -24,7 +24,6 @@ from evalbook.report.progress import experiment_progress, person_is_watching, pr
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
-from evalbook.store.locations import resolve
 
 Arguments = ParamSpec("Arguments")
 
@@ -156,7 +155,7 @@ def _say_how_to_go_on(launch: Launch) -> None:
     ):
         return
     location = location_of(launch.client)
-    elsewhere = location != resolve(None)
+    elsewhere = location != location_of(Client())
     if all(step.location for step in plan.steps):
         command = ["evalbook", "resume", record.id] + ["--client", location] * elsewhere
         how = shlex.join(command)

@@ -15,9 +15,13 @@ _COMMANDS = {
     "run": ("running", "Run a task on a dataset, and score it."),
     "resume": ("running", "Finish an experiment without repeating what is done."),
     "evaluate": ("running", "Score an experiment's stored outputs."),
+    "compare": ("deciding", "Say whether a candidate is better or worse than a baseline."),
+    "check": ("deciding", "Exit with 1 unless an experiment meets its limits."),
     "trace": ("trace", "Print a run's trace."),
     "datasets": ("datasets", "Import and manage datasets."),
     "experiments": ("experiments", "Read and manage experiments."),
+    "copy": ("copy", "Copy an experiment to another store."),
+    "serve": ("serve", "Serve a store: its pages, and its data to a team."),
 }
 
 
