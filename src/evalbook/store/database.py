@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Executable, Table
 from evalbook.errors import DataError, StoreError
 
 PAGE_CHARACTERS = 8_000_000
-_ROWS_PER_STATEMENT = 250
+_ROWS_PER_STATEMENT = 100
 # Without these a database server sends the whole result at once. SQLite never does.
 _STREAMED = {"stream_results": True, "max_row_buffer": 250}
 
@@ -45,27 +45,33 @@ def upsert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) 
     Many rows go in one statement. `executemany` would give up the GIL for every row, and wait
     5 ms to get it back whenever a task is computing.
     """
-    quote = connection.dialect.identifier_preparer.quote
-    names = [quote(column.name) for column in table.columns]
-    key = [quote(column.name) for column in table.primary_key]
-    changes = ",".join(f"{name}=excluded.{name}" for name in names if name not in key)
-    slots = _slots(connection.dialect.paramstyle, len(names))
-    key_of = operator.itemgetter(*map(names.index, key))
-    remaining = iter(rows)
+    places = [index for index, column in enumerate(table.columns) if column.primary_key]
+    key_of, remaining = operator.itemgetter(*places), iter(rows)
     # PostgreSQL refuses a statement that has one key twice.
     while chunk := {key_of(row): row for row in itertools.islice(remaining, _ROWS_PER_STATEMENT)}:
-        connection.exec_driver_sql(
-            f"INSERT INTO {table.name} ({','.join(names)}) VALUES {','.join(slots[: len(chunk)])} "
-            f"ON CONFLICT ({','.join(key)}) DO UPDATE SET {changes}",
-            tuple(itertools.chain.from_iterable(chunk.values())),
+        columns = list(zip(*chunk.values(), strict=True))
+        # Binding None is slow in sqlite3, so a column that is all None is written as NULL.
+        bound = tuple(
+            column[0] is not None or column.count(None) < len(chunk) for column in columns
         )
+        values = itertools.chain.from_iterable(
+            zip(*itertools.compress(columns, bound), strict=True)
+        )
+        statement = _upsert_statement(table, connection.dialect.paramstyle, bound, len(chunk))
+        connection.exec_driver_sql(statement, tuple(values))
 
 
-@functools.cache
-def _slots(paramstyle: str, width: int) -> list[str]:
-    """The placeholders for each row of a full statement."""
+@functools.lru_cache(maxsize=256)
+def _upsert_statement(table: Table, paramstyle: str, bound: tuple[bool, ...], count: int) -> str:
     markers = ("?" if paramstyle == "qmark" else f"${n}" for n in itertools.count(1))
-    return [f"({','.join(itertools.islice(markers, width))})" for _ in range(_ROWS_PER_STATEMENT)]
+    rows = (",".join(next(markers) if each else "NULL" for each in bound) for _ in range(count))
+    names = [f'"{column.name}"' for column in table.columns]
+    key = [f'"{column.name}"' for column in table.primary_key]
+    changes = ",".join(f"{name}=excluded.{name}" for name in names if name not in key)
+    return (
+        f"INSERT INTO {table.name} ({','.join(names)}) VALUES ({'),('.join(rows)}) "
+        f"ON CONFLICT ({','.join(key)}) DO UPDATE SET {changes}"
+    )
 
 
 def read_page(
