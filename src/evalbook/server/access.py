@@ -22,6 +22,10 @@ class Access:
         self.sign_in_path: str | None = None
         """A page that needs no key and asks for it. Browsers are sent there, with `?next=`."""
 
+    @property
+    def needs_key(self) -> bool:
+        return self._key is not None
+
     def refusal(self, request: Request) -> Response | None:
         path = request.scope["path"]
         if path == HEALTH_PATH or self._has_bearer(request):

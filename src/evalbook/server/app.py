@@ -6,7 +6,7 @@ from fastapi.responses import PlainTextResponse
 from evalbook.api.client import ServedClient
 from evalbook.errors import DataError, EvalbookError, NotFoundError, StoreError
 from evalbook.jsonable import storable
-from evalbook.server import phoenix, rpc
+from evalbook.server import pages, phoenix, rpc
 from evalbook.server.access import HEALTH_PATH, Access, Guard
 from evalbook.server.limits import BodyLimit
 from evalbook.store.sql import SqlStore
@@ -26,6 +26,7 @@ def create_app(store: SqlStore, api_key: str | None) -> FastAPI:
     app.add_api_route(HEALTH_PATH, _health, methods=["GET", "HEAD"])
     rpc.install(app, store)
     phoenix.install(app, store)
+    pages.install(app, store)
     # The last one added is the first to see a request.
     app.add_middleware(BodyLimit)
     app.add_middleware(Guard, access=app.state.access)

@@ -1,5 +1,8 @@
 """The queries behind the pages: searching, filtering, sorting and paging, and errors by kind."""
 
+import glob
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -202,17 +205,21 @@ def _as_stored(text: str) -> str:
 
 
 def _holds(connection: Connection, column: ColumnElement[str], text: str) -> Condition:
-    if connection.dialect.name != "sqlite":
-        return column.icontains(text, autoescape=True)
+    is_sqlite = connection.dialect.name == "sqlite"
     if text.isascii():
-        return column.contains(text, autoescape=True)
-    # SQLite's LIKE ignores the case of ASCII letters alone.
-    return column.bool_op("GLOB")(f"*{''.join(map(_in_either_case, text))}*")
+        return (column.contains if is_sqlite else column.icontains)(text, autoescape=True)
+    # LIKE knows the case of ASCII letters alone: in SQLite, and in PostgreSQL's plain collation.
+    if is_sqlite:
+        return column.bool_op("GLOB")(f"*{_in_either_case(text, glob.escape)}*")
+    return column.regexp_match(_in_either_case(text, re.escape))
 
 
-def _in_either_case(letter: str) -> str:
-    cases = {each for each in (letter, letter.lower(), letter.upper()) if len(each) == 1}
-    return f"[{''.join(sorted(cases))}]" if len(cases) > 1 or letter in "*?[" else letter
+def _in_either_case(text: str, escape: Callable[[str], str]) -> str:
+    def pattern(letter: str) -> str:
+        cases = {each for each in (letter, letter.lower(), letter.upper()) if len(each) == 1}
+        return f"[{''.join(sorted(cases))}]" if len(cases) > 1 else escape(letter)
+
+    return "".join(map(pattern, text))
 
 
 def _kind(connection: Connection, table: Table) -> ColumnElement[str]:

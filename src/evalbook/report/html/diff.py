@@ -12,6 +12,9 @@ _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"\d+(?:[.,]\d+)+|[^\W{_IDEOGRAPHS}]+|\s+|.", re.S)
 # A shorter match between two changes is chance, and would shred the marks.
 _SHORTEST_MATCH = 4
+# Marks on most of two long texts point at nothing, and make both hard to read.
+_LONG_TEXT = 120
+_MOST = 0.8
 
 
 def side_by_side(old: Json, new: Json, limit: int) -> tuple[Shown, Shown]:
@@ -31,7 +34,9 @@ def side_by_side(old: Json, new: Json, limit: int) -> tuple[Shown, Shown]:
             opening, ending = [Piece("…")] * bool(start), [Piece("…")] * (len(whole) > start + room)
             blocks[side].append(Block(label, form, opening + pieces + ending))
             left_out[side] += len(whole) - len(texts[side])
-    return Shown(blocks[0], left_out[0]), Shown(blocks[1], left_out[1])
+    if rewritten := all(map(_is_mostly_marked, blocks)):
+        blocks = _unmarked(blocks[0]), _unmarked(blocks[1])
+    return Shown(blocks[0], left_out[0], rewritten), Shown(blocks[1], left_out[1], rewritten)
 
 
 def word_diff(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
@@ -49,6 +54,19 @@ def word_diff(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
             elif text:
                 pieces.append(Piece(text, changed))
     return sides
+
+
+def _is_mostly_marked(blocks: list[Block]) -> bool:
+    pieces = [piece for block in blocks for piece in block.pieces]
+    marked = sum(len(piece.text) for piece in pieces if piece.changed)
+    return marked > max(_LONG_TEXT, _MOST * sum(len(piece.text) for piece in pieces))
+
+
+def _unmarked(blocks: list[Block]) -> list[Block]:
+    return [
+        block._replace(pieces=[Piece("".join(piece.text for piece in block.pieces))])
+        for block in blocks
+    ]
 
 
 def _window_start(old: str, new: str, room: int) -> int:

@@ -12,6 +12,7 @@ Form: TypeAlias = Literal["text", "code", "turn"]
 _MAX_FIELDS = 40
 _MAX_PARTS = 200
 _LABEL_WIDTH = 80
+_LINE_WIDTH = 60
 # Another client's spans spell a message's keys with this in front.
 _FLATTENED = "message."
 
@@ -38,6 +39,8 @@ class Shown(NamedTuple):
     blocks: list[Block]
     left_out: int
     """Characters."""
+    rewritten: bool = False
+    """It differs so much from the value beside it that nothing is marked."""
 
 
 def shown(value: Json, limit: int) -> Shown:
@@ -73,7 +76,9 @@ def as_code(value: Json) -> Part:
     """Text stays text, unless there would be nothing to see."""
     if isinstance(value, str) and value.strip():
         return Part(None, "text", value)
-    return Part(None, "code", json.dumps(value, indent=2, ensure_ascii=False))
+    line = json.dumps(value, ensure_ascii=False)
+    is_short = len(line) <= _LINE_WIDTH
+    return Part(None, "code", line if is_short else json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def shares(lengths: list[int], limit: int) -> list[int]:

@@ -1,0 +1,108 @@
+"""Times the pages over HTTP on two large experiments, and weighs their reports.
+
+python benchmarks/pages.py [--runs 100000]
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+import evalbook as eb
+
+COMMAND = [sys.executable, "-m", "evalbook"]
+REPEATS = 3
+
+
+def question(n):
+    return f"Customer {n} asks when order {n * 7919 % 1_000_003} will arrive, and what it costs."
+
+
+def system(wrong_every):
+    def answer(metadata):
+        n = metadata["n"]
+        if n % (50 * wrong_every) == 1:
+            raise TimeoutError("The model did not answer.")
+        day = "Monday" if n % wrong_every else "Friday"
+        return f"Thank you for asking. {question(n)} It is on its way, and arrives on {day}"
+
+    return answer
+
+
+def correct(output, expected):
+    return output.endswith(expected)
+
+
+def fill(store, runs):
+    rows = (
+        {"input": question(n), "expected": "Monday", "n": n, "topic": f"topic {n % 10}"}
+        for n in range(runs)
+    )
+    dataset = eb.create_dataset("large", rows, client=store)
+    for name, task in (("old", system(7)), ("new", system(9))):
+        eb.run_experiment(dataset, task, [correct], experiment_name=name, progress=False)
+
+
+def time_pages(url, runs):
+    """The server is new, so the comparison, which comes first, finds nothing remembered."""
+    listing = "/experiments/new/runs"
+    pages = {
+        "comparison": "/compare?baseline=old&candidate=new",
+        "comparison by ten slices": "/compare?baseline=new&candidate=old&by=topic",
+        "runs, the first page": listing,
+        "runs, the last page": f"{listing}?page={max(1, runs // 50)}",
+        "runs, failed": f"{listing}?status=failed",
+        "runs, by label": f"{listing}?label=False",
+        "runs, sorted by score": f"{listing}?sort=score",
+        "runs, sorted by latency": f"{listing}?sort=-latency",
+        "runs, a common search": f"{listing}?q=friday",
+        "runs, a rare search": f"{listing}?q=customer+777+",
+        "experiment": "/experiments/new",
+        "dataset": "/datasets/large",
+        "labelling": "/experiments/new/labels",
+    }
+    print(f"{'':28} {'first':>7} {'again':>7}")
+    with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+        for name, path in pages.items():
+            first, *later = (seconds_for(client, path) for _ in range(1 + REPEATS))
+            print(f"{name:28} {first:5.2f} s {statistics.median(later):5.2f} s")
+
+
+def seconds_for(client, path):
+    started = time.perf_counter()
+    client.get(path).raise_for_status()
+    return time.perf_counter() - started
+
+
+def weigh_reports(store):
+    report = store.with_name("report.html")
+    for command in (["compare", "old", "new", "--by", "topic"], ["experiments", "show", "new"]):
+        arguments = [*command, "--html", report, "--client", store]
+        subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
+        says = "says what it left out" if "left out" in report.read_text() else "is whole"
+        print(f"The report of `{' '.join(command)}`: {report.stat().st_size / 1e6:.2f} MB, {says}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--runs", type=int, default=100_000)
+    runs = parser.parse_args().runs
+    with tempfile.TemporaryDirectory() as folder:
+        fill(store := Path(folder, "store.db"), runs)
+        print(f"Two experiments of {runs:,} runs")
+        serve = [*COMMAND, "serve", "--port", "0", "--client", store]
+        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                time_pages(server.stdout.readline().strip(), runs)
+            finally:
+                server.terminate()
+        weigh_reports(store)
+
+
+if __name__ == "__main__":
+    main()
