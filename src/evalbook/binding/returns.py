@@ -16,7 +16,9 @@ _FIELDS = ("score", "label", "explanation", "metadata", "name")
 
 def read_results(value: object, bounds: tuple[float, float] | None) -> list[EvaluationResult]:
     """Return one or more checked results, or raise what is stored as the evaluation's error."""
-    if isinstance(value, list) or (isinstance(value, tuple) and value and _is_result(value[0])):
+    if type(value) is float and math.isfinite(value):  # The usual case, first for speed.
+        results = [EvaluationResult(value)]
+    elif isinstance(value, list) or (isinstance(value, tuple) and value and _is_result(value[0])):
         results = _several(value)
     else:
         results = [_one(value)]
@@ -41,8 +43,8 @@ def _several(values: list[Any] | tuple[Any, ...]) -> list[EvaluationResult]:
 
 
 def _one(value: Any) -> EvaluationResult:
-    if type(value) is float and math.isfinite(value):
-        return EvaluationResult(value)
+    if type(value) is bool:
+        return EvaluationResult(float(value), str(value))
     if value is None:
         return EvaluationResult()
     if isinstance(value, Mapping):

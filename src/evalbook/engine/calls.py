@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from opentelemetry import context, trace
 
 from evalbook.binding.returns import read_results
@@ -18,10 +19,11 @@ from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.capture import CallSpan
 
+# Asking whether a value is awaitable costs more than looking for these.
 _PLAIN_TYPES = frozenset({str, bool, int, float, dict, list})
 
 
-class Subject(NamedTuple):
+class Subject(Struct, frozen=True):
     """What one run's calls are about. Values are text, so that each call decodes its own copy."""
 
     experiment_id: str
@@ -51,12 +53,12 @@ class Subject(NamedTuple):
         return getattr(self, name)
 
 
-class Attempt(NamedTuple):
+class Attempt(Struct):
     span_id: str
     start_time: int
     end_time: int
     spans: list[SpanRow]
-    failure: Failure | None
+    failure: Failure | None = None
     output: str = "null"
     results: list[EvaluationResult] | None = None
     saw_nonfinite: bool = False
@@ -66,11 +68,10 @@ class Attempt(NamedTuple):
 
 class Call:
     """Sync code runs in `start`, on any thread. Async code runs in `finish`, on the loop, and so
-    does an awaitable that `start` left `pending`.
+    does an awaitable that `start` got back.
     """
 
-    pending: Awaitable[Any] | None = None
-    attempt: Attempt | None = None
+    _pending: Awaitable[Any] | None = None
 
     def __init__(
         self,
@@ -81,65 +82,65 @@ class Call:
         value_of: Callable[[str], Any] | None = None,
     ) -> None:
         self.step = step
-        self._subject, self._span_id = subject, span_id
+        self.subject, self._span_id = subject, span_id
         self._value_of = value_of or subject.value_of
         self._span = CallSpan(subject.trace_id, span_id, subject.experiment_id, step.key, on_span)
 
     def start_clock(self) -> None:
         self._start_time, self._clock = now(), time.perf_counter_ns()
 
-    def start(self) -> None:
+    def start(self) -> Attempt | None:
+        """`None` if the function returned an awaitable."""
         token = context.attach(trace.set_span_in_context(self._span))
         try:
-            if _is_awaitable(value := self._invoke()):
-                self.pending = value
-            else:
-                self._succeed(value)
+            value = self._invoke()
+            if type(value) in _PLAIN_TYPES or not inspect.isawaitable(value):
+                return self._succeeded(value)
+            self._pending = value
+            return None
         except BaseException as error:  # Even SystemExit is one run's failure.
-            self.fail(Failure.of(error))
+            return self.failed(Failure.of(error))
         finally:
             context.detach(token)
 
-    async def finish(self) -> None:
+    async def finish(self) -> Attempt:
         token = context.attach(trace.set_span_in_context(self._span))
         try:
-            value = await (self._invoke() if self.pending is None else self.pending)
-            while _is_awaitable(value):
+            value = await (self._invoke() if self._pending is None else self._pending)
+            while type(value) not in _PLAIN_TYPES and inspect.isawaitable(value):
                 value = await value
-            self._succeed(value)
+            return self._succeeded(value)
         except GeneratorExit:
             raise
         except BaseException as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            self.fail(Failure.of(error))
+            return self.failed(Failure.of(error))
         finally:
             context.detach(token)
 
-    def fail(self, failure: Failure) -> None:
-        self._end(time.perf_counter_ns(), failure)
+    def failed(self, failure: Failure) -> Attempt:
+        attempt = self._ended()
+        attempt.failure = failure
+        return attempt
 
     def _invoke(self) -> Any:
         self.start_clock()
         return self.step.binding.call(self.step.function, self._value_of)
 
-    def _succeed(self, value: object) -> None:
-        clock = time.perf_counter_ns()
+    def _succeeded(self, value: object) -> Attempt:
+        attempt = self._ended()
         if evaluator := self.step.evaluator:
-            self._end(clock, None, "null", read_results(value, evaluator.bounds))
+            attempt.results = read_results(value, evaluator.bounds)
         else:
             converter = Converter()
-            output = encode(converter.convert(value, "output"))
-            self._end(clock, None, output, None, converter.saw_nonfinite)
+            attempt.output = encode(converter.convert(value, "output"))
+            attempt.saw_nonfinite = converter.saw_nonfinite
+        return attempt
 
-    def _end(self, clock: int, *outcome: Any) -> None:
-        if self.attempt is None:  # A call that timed out may still come back.
-            start_time = self._start_time
-            end_time = start_time + (clock - self._clock) // 1000
-            spans = self._span.close(self._subject.root_span_id, start_time, end_time)
-            self.attempt = Attempt(self._span_id, start_time, end_time, spans, *outcome)
-
-
-def _is_awaitable(value: object) -> bool:
-    return type(value) not in _PLAIN_TYPES and inspect.isawaitable(value)
+    def _ended(self) -> Attempt:
+        start_time = self._start_time
+        end_time = start_time + (time.perf_counter_ns() - self._clock) // 1000
+        spans = self._span.close(self.subject.root_span_id, start_time, end_time)
+        return Attempt(self._span_id, start_time, end_time, spans)

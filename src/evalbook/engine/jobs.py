@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from evalbook.binding.steps import Step
 from evalbook.engine.plans import Plan
 from evalbook.rows.datasets import ExampleRow
@@ -22,7 +24,7 @@ from evalbook.store.protocol import RunQuery
 _SHUFFLED_PER_PAGE = 100
 
 
-class Job(NamedTuple):
+class Job(Struct):
     example: ExampleRow
     ordinal: int
     repetition: int
@@ -89,13 +91,11 @@ def _jobs_for_stored_runs(
         for run, evaluations in with_evaluations(plan.store, page):
             job = Job(examples[run.ordinal], run.ordinal, run.repetition, plan.evaluators, run)
             if run.error is None:
-                job = job._replace(
-                    evaluators=[
-                        step for step in plan.evaluators if _is_due(plan, step, evaluations)
-                    ],
-                    scored_by=frozenset(row.evaluator for row in evaluations),
-                    task_spans=spans[run.trace_id],
-                )
+                job.evaluators = [
+                    step for step in job.evaluators if _is_due(plan, step, evaluations)
+                ]
+                job.scored_by = frozenset(row.evaluator for row in evaluations)
+                job.task_spans = spans[run.trace_id]
             has_work = job.evaluators if run.error is None else plan.task
             jobs[run.ordinal, run.repetition] = job if has_work else None
     return jobs

@@ -1,7 +1,7 @@
 """Where calls run. This is all that differs between one process and many."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from evalbook.binding.steps import Step
@@ -10,6 +10,8 @@ from evalbook.engine.failures import Failure
 from evalbook.engine.threads import Threads
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.ids import new_span_id
+
+_CHEAP_MICROSECONDS = 10_000
 
 
 class Place(Protocol):
@@ -34,46 +36,54 @@ class LocalPlace:
         self._on_span, self._may_go_on = on_span, may_go_on
 
     async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
-        calls = [Call(steps[0], subject, span_id, self._on_span)]
-        if self._timeout is None and not steps[0].is_async:
-            # A hop to a thread costs more than a cheap evaluator, so sync steps share one.
-            for step in steps[1:]:
-                if step.is_async:
-                    break
-                calls.append(Call(step, subject, new_span_id(), self._on_span))
-        await self.complete(calls)
-        return [call.attempt for call in calls if call.attempt]
+        call = Call(steps[0], subject, span_id, self._on_span)
+        if self._timeout is not None or len(steps) == 1:
+            return [await self.complete(call)]
+        attempts: list[Attempt] = []
+        following: Call | None = call
+        while following:
+            if not following.step.is_async:
+                # A hop to a thread costs more than a cheap evaluator, so sync steps share one.
+                following = await self._threads.run(self._start_each, following, steps, attempts)
+            if following:
+                attempts.append(await following.finish())
+                following = self._next_call(following, steps, attempts)
+        return attempts
 
-    def complete(self, calls: list[Call]) -> Coroutine[None, None, None]:
-        """Leaves an attempt on each call that was made."""
+    async def complete(self, call: Call) -> Attempt:
         if self._timeout is None:
-            return self._run(calls)
-        return self._run_within(self._timeout, calls[0])
-
-    def _run(self, calls: list[Call]) -> Coroutine[None, None, None]:
-        return calls[0].finish() if calls[0].step.is_async else self._run_on_thread(calls)
-
-    async def _run_on_thread(self, calls: list[Call]) -> None:
-        last = await self._threads.run(self._start_each, calls)
-        if last.pending is not None:
-            await last.finish()
-
-    def _start_each(self, calls: list[Call]) -> Call:
-        for call in calls:
-            call.start()
-            if not call.attempt or call.attempt.failure or not self._may_go_on():
-                break
-        return call
-
-    async def _run_within(self, seconds: float, call: Call) -> None:
+            return await (call.finish() if call.step.is_async else self._on_thread(call))
         # Not asyncio.timeout, which would wait for code that ignores its cancellation.
         call.start_clock()
-        running = asyncio.create_task(self._run([call]))
+        running = asyncio.create_task(
+            call.finish() if call.step.is_async else self._on_thread(call)
+        )
         try:
-            await asyncio.wait([running], timeout=seconds)
+            await asyncio.wait([running], timeout=self._timeout)
             if running.done():
-                running.result()
-            else:
-                call.fail(Failure("TimeoutError", f"timed out after {seconds:g} s"))
+                return running.result()
+            return call.failed(Failure("TimeoutError", f"timed out after {self._timeout:g} s"))
         finally:
             running.cancel()
+
+    async def _on_thread(self, call: Call) -> Attempt:
+        return await self._threads.run(call.start) or await call.finish()
+
+    def _start_each(
+        self, call: Call | None, steps: Sequence[Step], attempts: list[Attempt]
+    ) -> Call | None:
+        """Returns the call, if any, that must go on from the loop."""
+        while call and not call.step.is_async and (attempt := call.start()):
+            attempts.append(attempt)
+            call = self._next_call(call, steps, attempts)
+        return call
+
+    def _next_call(self, last: Call, steps: Sequence[Step], attempts: list[Attempt]) -> Call | None:
+        """`None` when the driver should have the attempts first: to store, retry or pause."""
+        done, attempt = len(attempts), attempts[-1]
+        is_cheap = (
+            not attempt.spans and attempt.end_time - attempts[0].start_time < _CHEAP_MICROSECONDS
+        )
+        if done < len(steps) and is_cheap and not attempt.failure and self._may_go_on():
+            return Call(steps[done], last.subject, new_span_id(), self._on_span)
+        return None

@@ -61,11 +61,11 @@ class RunRecorder:
         self._set_aside += built.overlaid([self._call_span(step, attempt)], attempt.spans)
         self._reflect(step, attempt)
 
-    def keep(self, step: Step, attempt: Attempt, spending: Spending) -> Attempt:
-        """Store a step's last attempt. Returns it as stored."""
-        job, writer = self.job, self._shared.writer
-        spans, self._set_aside = self._set_aside + attempt.spans, []
-        superseded = None
+    def keep(self, step: Step, attempt: Attempt, spending: Spending) -> None:
+        """Store a step's last attempt."""
+        job, writer, spans, superseded = self.job, self._shared.writer, attempt.spans, None
+        if self._set_aside:
+            spans, self._set_aside = self._set_aside + spans, []
         if job.stored and (step.key == TASK or step.key in job.scored_by):
             superseded = Superseded(job.ordinal, job.repetition, job.stored.trace_id, step.key)
         if step.key == TASK:
@@ -73,13 +73,12 @@ class RunRecorder:
             writer.put(self.row, (), spans, superseded)
             self._subject = None
         else:
-            attempt = self._with_free_names(step, attempt)
+            self._require_free_names(step, attempt)
             rows = self._evaluation_rows(step, attempt, spending)
             writer.put(None, rows, spans, superseded)
             self._evaluations += rows
         if self._mirror:
             self._reflect(step, attempt)
-        return attempt
 
     def close(self) -> None:
         shared, run = self._shared, self.row
@@ -160,14 +159,13 @@ class RunRecorder:
             spending = _NOTHING  # One call is counted once, on its first result.
         return rows
 
-    def _with_free_names(self, step: Step, attempt: Attempt) -> Attempt:
+    def _require_free_names(self, step: Step, attempt: Attempt) -> None:
         """Fail an attempt that names a result as another evaluator's, which it would overwrite."""
         owners = self._shared.metric_owners
         for result in attempt.results or ():
             if result.name and (owner := owners.setdefault(result.name, step.name)) != step.name:
                 message = f"The name {result.name!r} belongs to {owner!r}. Name the result apart."
-                return attempt._replace(results=None, failure=Failure("DataError", message))
-        return attempt
+                attempt.results, attempt.failure = None, Failure("DataError", message)
 
     def _call_span(self, step: Step, attempt: Attempt) -> SpanRow:
         if step.key == TASK:

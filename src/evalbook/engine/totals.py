@@ -76,9 +76,7 @@ async def compute_totals(
     blank = Subject(record.id, ExampleRow.of(Example(input=None)), 0, new_trace_id(), None)
     totals = {}
     for step in steps:
-        await place.complete([call := Call(step, blank, new_span_id(), value_of=column)])
-        attempt = call.attempt
-        assert attempt
+        attempt = await place.complete(Call(step, blank, new_span_id(), value_of=column))
         if attempt.failure and attempt.failure.interrupt:
             stop.request("interrupt", KeyboardInterrupt())
             break

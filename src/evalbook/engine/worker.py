@@ -48,7 +48,8 @@ class Worker:
             attempts = await self._attempt(steps, run, starts_run)
             if not attempts:
                 return False
-            for step, attempt in zip(steps, attempts, strict=False):
+            for index, attempt in enumerate(attempts):
+                step = steps[index]
                 if attempt.failure:
                     if not await self._retry(step, attempt, run):
                         return False
@@ -100,7 +101,8 @@ class Worker:
             attempt = again[0]
 
     def _keep(self, step: Step, attempt: Attempt, spending: Spending, run: RunRecorder) -> None:
-        self.watch.settled(step, run.keep(step, attempt, spending), run.job.example.id)
+        run.keep(step, attempt, spending)
+        self.watch.settled(step, attempt, run.job.example.id)
 
     async def _account(self, step: Step, attempt: Attempt) -> Spending:
         # On a thread, since loading the price list would stall other runs and pass for latency.

@@ -11,8 +11,8 @@ from evalbook.rows.results import Batch, EvaluationRow, RunRow, SpanRow, Superse
 from evalbook.store.liveness import HEARTBEAT_SECONDS
 from evalbook.store.protocol import Store
 
-_GATHER_SECONDS = 0.015
-_LATE_SECONDS = 0.025
+_GATHER_SECONDS = 0.02
+_LATE_SECONDS = 0.03
 # Past any of these, no task starts until the store has caught up.
 _MAX_WAITING_ROWS = 5000
 _MAX_WAITING_CHARACTERS = 4_000_000

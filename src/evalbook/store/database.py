@@ -81,11 +81,12 @@ def read_page(
     characters: Callable[[Row], int],
 ) -> list[Row]:
     """Read rows until they run out or grow large."""
-    page, size = [], 0
+    page: list[Row] = []
+    size, count = 0, 1
     with connection.execute(query, execution_options=_STREAMED) as result:
-        for row in map(make, result):
-            page.append(row)
-            size += characters(row)
-            if size > PAGE_CHARACTERS:
-                break
+        while size <= PAGE_CHARACTERS and (rows := list(map(make, result.fetchmany(count)))):
+            page += rows
+            size += sum(map(characters, rows))
+            # Few at first, and then as many as fit if they are like these.
+            count = max(1, min(4 * len(page), (PAGE_CHARACTERS - size) * len(page) // (size + 1)))
     return page

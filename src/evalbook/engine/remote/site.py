@@ -59,7 +59,9 @@ class _Site:
         attempts = await self._place.perform(steps, request.subject, request.span_id)
         while (left := steps[len(attempts) :]) and not attempts[-1].failure:
             attempts += await self._place.perform(left, request.subject, new_span_id())
-        return [each._replace(spans_unseen=not self._exports_spans) for each in attempts]
+        for attempt in attempts:
+            attempt.spans_unseen = not self._exports_spans
+        return attempts
 
 
 @functools.cache
