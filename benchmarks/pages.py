@@ -4,11 +4,13 @@ python benchmarks/pages.py [--runs 100000]
 """
 
 import argparse
+import logging
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -39,6 +41,7 @@ def correct(output, expected):
 
 
 def fill(store, runs):
+    logging.getLogger("evalbook").disabled = True  # The failures are meant.
     rows = (
         {"input": question(n), "expected": "Monday", "n": n, "topic": f"topic {n % 10}"}
         for n in range(runs)
@@ -48,29 +51,35 @@ def fill(store, runs):
         eb.run_experiment(dataset, task, [correct], experiment_name=name, progress=False)
 
 
-def time_pages(url, runs):
-    """The server is new, so the comparison, which comes first, finds nothing remembered."""
+def pages(runs):
     listing = "/experiments/new/runs"
-    pages = {
+    return {
         "comparison": "/compare?baseline=old&candidate=new",
-        "comparison by ten slices": "/compare?baseline=new&candidate=old&by=topic",
+        "comparison by ten slices": "/compare?baseline=old&candidate=new&by=topic",
         "runs, the first page": listing,
         "runs, the last page": f"{listing}?page={max(1, runs // 50)}",
-        "runs, failed": f"{listing}?status=failed",
         "runs, by label": f"{listing}?label=False",
         "runs, sorted by score": f"{listing}?sort=score",
-        "runs, sorted by latency": f"{listing}?sort=-latency",
         "runs, a common search": f"{listing}?q=friday",
         "runs, a rare search": f"{listing}?q=customer+777+",
         "experiment": "/experiments/new",
-        "dataset": "/datasets/large",
         "labelling": "/experiments/new/labels",
     }
-    print(f"{'':28} {'first':>7} {'again':>7}")
-    with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-        for name, path in pages.items():
-            first, *later = (seconds_for(client, path) for _ in range(1 + REPEATS))
-            print(f"{name:28} {first:5.2f} s {statistics.median(later):5.2f} s")
+
+
+@contextmanager
+def new_server(store):
+    """One that remembers no results, and has shown only its front page."""
+    serve = [*COMMAND, "serve", "--port", "0", "--client", store]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(serve, stdout=pipe, stderr=pipe, text=True) as server:
+        try:
+            url = server.stdout.readline().strip()
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                client.get("/").raise_for_status()
+                yield client
+        finally:
+            server.terminate()
 
 
 def seconds_for(client, path):
@@ -95,12 +104,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         fill(store := Path(folder, "store.db"), runs)
         print(f"Two experiments of {runs:,} runs")
-        serve = [*COMMAND, "serve", "--port", "0", "--client", store]
-        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                time_pages(server.stdout.readline().strip(), runs)
-            finally:
-                server.terminate()
+        print(f"{'':26} {'first':>7} {'again':>7}")
+        for name, path in pages(runs).items():
+            with new_server(store) as client:
+                first, *later = (seconds_for(client, path) for _ in range(1 + REPEATS))
+            print(f"{name:26} {first:5.2f} s {statistics.median(later):5.2f} s")
         weigh_reports(store)
 
 

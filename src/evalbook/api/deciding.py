@@ -226,12 +226,13 @@ def compare_stored(
     cluster: str | None = None,
     alpha: float = 0.05,
     loaded: Results | None = None,
+    loaded_baseline: Results | None = None,
     margins: Iterable[str] = (),
 ) -> Comparison:
     """`loaded` spares reading the candidate again. A metric with a margin is compared too."""
     _require_alpha(alpha)
     names = None if metrics is None else _read_names(metrics)
-    baseline, candidate = load_results(*old), loaded or load_results(*new)
+    baseline, candidate = loaded_baseline or load_results(*old), loaded or load_results(*new)
     require_metrics("metrics", names or (), baseline, candidate)
     require_metrics("margin", margins, baseline, candidate)
     names = [*(names or default_metrics(baseline, candidate)), *margins]

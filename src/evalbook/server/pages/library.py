@@ -1,8 +1,10 @@
 """Finds what an address names, and remembers what is slow to work out."""
 
+import gc
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from evalbook.analysis.changes import Stored
@@ -22,6 +24,22 @@ _MAX_KEYS = 12
 _MAX_VALUES_OF_A_KEY = 50
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Reading scores makes many tuples and no cycles, so the collector only adds to the wait.
+
+    The thread that turned it off turns it on again, so overlapping calls cannot keep it off.
+    """
+    was_on = gc.isenabled()
+    if was_on:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Memory(Generic[Value]):
     """The values last used, each good for as long as its experiments stay as they were."""
 
@@ -36,7 +54,8 @@ class Memory(Generic[Value]):
         with self._lock:
             kept = self._kept.get(key)
         if kept is None or kept[0] != state:
-            kept = state, make()
+            with _without_collecting():
+                kept = state, make()
         with self._lock:
             self._kept[key] = kept
             self._kept.move_to_end(key)
@@ -80,7 +99,8 @@ class Library:
     ) -> Comparison:
         def make() -> Comparison:
             old, new = Stored(self.store, baseline), Stored(self.store, candidate)
-            return compare_stored(old, new, by=by, loaded=self.results(candidate))
+            before, after = self.results(baseline), self.results(candidate)
+            return compare_stored(old, new, by=by, loaded=after, loaded_baseline=before)
 
         return self._comparisons.get(make, by, baseline, candidate)
 
