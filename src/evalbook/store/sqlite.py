@@ -123,7 +123,12 @@ class SqliteFile:
     @contextmanager
     def _write(self) -> Iterator[Connection]:
         with self._engine.begin() as connection:
-            _patiently(connection, "PRAGMA journal_mode=WAL")
+            if "writes" not in connection.info:
+                _patiently(connection, "PRAGMA journal_mode=WAL")
+                # A commit then outlives this process without waiting for the disk, which may take
+                # longer than the 50 ms that a kill is allowed to cost.
+                _patiently(connection, "PRAGMA synchronous=NORMAL")
+                connection.info["writes"] = True
             _patiently(connection, "BEGIN IMMEDIATE")
             yield connection
 
