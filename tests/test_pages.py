@@ -5,7 +5,7 @@ import pytest
 from scoring import CRASH, replayed, score
 from servers import postgres  # noqa: F401
 from starlette.testclient import TestClient
-from support import correct, double, numbers, run
+from support import correct, double, numbers, only_run, run
 
 import evalbook as eb
 from evalbook.api.client import Client, store_of
@@ -158,6 +158,20 @@ def test_every_link_leads_to_a_page_whatever_the_scores(site, outputs):
         if not address.startswith("/static"):
             assert "unsafe" not in response.headers["content-security-policy"]
             assert not re.search(r' style=|<style|<script>|"(nan|-?inf)%', response.text)
+
+
+def test_an_experiment_that_has_no_run_yet_has_its_pages(site):
+    def peek(input):
+        paths = ["/experiments/peek" + tail for tail in ("", "/runs", "/labels")]
+        paths += ["/compare?baseline=other&candidate=peek", "/datasets/one"]
+        return [text_of(site.get(path).raise_for_status()) for path in paths]
+
+    replayed([1], name="other")
+    overview, runs, labels, comparison, dataset = only_run(
+        run(eb.create_dataset("one", numbers(1)), peek, [correct])
+    ).output
+    assert "1 to go" in overview and "No run has finished" in runs and "No run has an" in labels
+    assert "Incomplete" in comparison and "running" in dataset
 
 
 def test_versions_show_what_was_added_changed_and_removed(site):

@@ -14,7 +14,7 @@ _TOKEN = re.compile(rf"\d+(?:[.,]\d+)+|[^\W{_IDEOGRAPHS}]+|\s+|.", re.S)
 _SHORTEST_MATCH = 4
 # Marks on most of two long texts point at nothing, and make both hard to read.
 _LONG_TEXT = 120
-_MOST = 0.8
+_MOST = 0.7
 
 
 def side_by_side(old: Json, new: Json, limit: int) -> tuple[Shown, Shown]:
