@@ -23,6 +23,10 @@ def correct(output, expected):
 def length(output):
     return len(output)
 
+def finished(outputs):
+    return sum(each is not None for each in outputs)
+
+BOTH = [correct, length]
 CHECKS = {"right": correct, "size": length}
 """
 
@@ -64,6 +68,17 @@ def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, monkeypatch):
         "right": 3,
         "size": 3,
     }
+
+
+def test_resume_finds_summary_ready_made_and_rescored_evaluators(cli, monkeypatch):
+    monkeypatch.setenv("FAIL_ON", "c")
+    scorers = ("-e", "bot.py:BOTH", "-e", "evalbook.evaluators:exact_match")
+    cli(*RUN[:4], *scorers, "--summary-evaluator", "bot.py:finished", code=1)
+    cli("evaluate", "answer", "-e", "bot.py:length", code=1)
+    monkeypatch.delenv("FAIL_ON")
+    summary = json.loads(cli("resume", "answer", "--json").stdout)["summary"]
+    assert [each["scored"] for each in summary["metrics"].values()] == [3, 3, 3]
+    assert summary["totals"]["finished"]["score"] == 3
 
 
 def test_evaluate_scores_without_the_task(cli):

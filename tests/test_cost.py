@@ -1,8 +1,12 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import genai_prices
 import openai
 import pytest
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
 from support import completion, correct, double, numbers, only_run, run
 
 import evalbook as eb
@@ -111,9 +115,10 @@ def test_failed_attempts_are_paid_for_too(monkeypatch):
         spender(input)
         raise ValueError
 
-    assert only_run(run(numbers(1), task, retries=2, prices=PRICES)).usage.cost == pytest.approx(
-        0.6
-    )
+    experiment = run(numbers(1), task, retries=2, prices=PRICES)
+    assert only_run(experiment).usage.cost == pytest.approx(0.6)
+    eb.resume_experiment(experiment, task, prices=PRICES, progress=False)
+    assert only_run(experiment).usage.cost == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
@@ -147,3 +152,34 @@ def test_a_dry_run_projects_time_and_cost_and_the_bar_shows_spending(capsys):
     assert "All 2,000 runs would take about 20.0 s" in shown and "about $400.00" in shown
     eb.run_experiment(numbers(2), double, dry_run=True)
     assert "no cost is projected" in capsys.readouterr().err
+
+
+def test_a_call_that_timed_out_is_of_unknown_cost_and_stops_a_budget(log):
+    async def task(input):
+        with tracer.start_as_current_span("call", attributes={"openinference.span.kind": "LLM"}):
+            await asyncio.sleep(60)
+
+    stopped = run(numbers(5), task, timeout=0.2, max_cost=1, logger=log)
+    assert (stopped.status, only_run(stopped).usage.cost) == ("STOPPED", None)
+    assert "longer timeout" in log.errors[0]
+
+
+def test_tokens_that_a_providers_limit_dropped_are_unknown_and_explained(log):
+    provider = TracerProvider()
+
+    def task(input):
+        with provider.get_tracer("app").start_span("call") as span:
+            span.set_attribute("llm.token_count.prompt", 1)
+            span.set_attributes({f"llm.message.{n}": n for n in range(200)})
+
+    assert only_run(run(numbers(1), task, tracer_provider=provider, logger=log)).usage.cost is None
+    assert "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT" in log.warnings[0]
+
+
+def test_a_model_call_on_a_thread_that_lost_the_context_is_pointed_out(log):
+    def task(input):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(spender, input).result()
+
+    run(numbers(3), task, logger=log)
+    assert len(log.warnings) == 1 and "copy_context" in log.warnings[0]

@@ -1,5 +1,6 @@
 """Processes and Dask change where calls run, and nothing else."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import dask
 import httpx
 import openai
 import pytest
+import uvloop
 from distributed import Client, LocalCluster
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from opentelemetry import trace
@@ -118,6 +120,13 @@ def test_a_dying_worker_loses_no_run_and_a_killer_fails_alone(far, home):
     experiment = run(numbers(40), task, **far)
     assert outputs(experiment) == [None if n == 30 else n for n in range(40)]
     assert "killed its worker" in eb.get_experiment_runs(experiment, status="FAILED")[0].error
+
+
+def test_a_death_is_survived_on_uvloop_too():
+    dying = eb.async_run_experiment(
+        numbers(2), lambda n: n or os._exit(1), executor="processes", progress=False
+    )
+    assert outputs(uvloop.run(asyncio.wait_for(dying, 60))) == [None, 1]
 
 
 def test_code_that_cannot_be_sent_is_refused_before_the_start_by_name(far):

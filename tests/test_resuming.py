@@ -1,3 +1,4 @@
+import functools
 import os
 import sys
 from collections import Counter
@@ -120,8 +121,14 @@ def test_scoring_an_unfinished_experiment_does_not_finish_it():
 SYSTEM = """
 import functools, os, re
 from dataclasses import dataclass
+import argparse, datetime, pydantic
 import settings
 
+class Reply(pydantic.BaseModel):
+    text: str = pydantic.Field("none", description="The answer.")
+
+args = argparse.Namespace(size="tiny", resume=False)
+TODAY, RERANK = datetime.date(2026, 1, 1), None
 PROMPT = "sk-secret: {}"
 MESSAGES = [{"role": "system", "content": "Be brief."}]
 PATTERN = re.compile("a+")
@@ -162,6 +169,7 @@ def make(model):
         if (client and input and os.environ.get("DOWN")) or not limit:
             raise ConnectionError
         parts = [tidy(PROMPT), MESSAGES, PATTERN.pattern, CONFIG.scale(), settings.MODEL, model]
+        parts += [Reply(), args.size, TODAY, RERANK is None]
         return [parts, TOOLS["search"](input)]
     return task
 
@@ -204,6 +212,10 @@ def edited(home, monkeypatch):
     [
         ("sk-secret", "sk-other", "the constant PROMPT in the task 'task'"),
         ("Be brief", "Be kind", "constant MESSAGES"),
+        ("The answer.", "A guess.", "constant Reply's fields"),
+        ('"tiny"', '"huge"', "constant args.size"),
+        ("2026, 1, 1", "2026, 1, 2", "constant TODAY"),
+        ("1), None", "1), lambda: 0", "constant RERANK"),
         ("a+", "b+", "constant PATTERN"),
         ("Config(0.5)", "Config(0.9)", "constant CONFIG.temperature"),
         ("temperature * 2", "temperature * 3", "function Config.scale"),
@@ -233,6 +245,7 @@ def test_comments_formatting_clients_and_counters_are_no_change(edited):
             "(client and input and": "(\n  client\n  and input\n  and",
             'TOOLS["search"]': "TOOLS[ 'search' ]",
             "def tidy(text)": "def tidy(text: str) -> str",
+            "resume=False": "resume=True",
             "calls, count = [], 0": "calls, count = [7], 7",
         }
     )
@@ -258,4 +271,41 @@ def test_constants_are_stored_as_hashes(home):
     key = "sk-do-not-store"
     run(numbers(1), lambda input: len(key)).export("out.db")
     stored = (home / "out.db").read_bytes()
-    assert b"constant key" in stored and key.encode() not in stored
+    assert b'"key":"constant ' in stored and key.encode() not in stored
+
+
+def test_a_helper_that_is_edited_during_the_run_still_counts_as_changed(home):
+    path = home / "live.py"
+    source = "def prompt(): return 'old'\ndef task(input, edit): return edit(), prompt()[input]\n"
+
+    def load(edit):
+        namespace = {"__name__": "__main__"}
+        exec(compile(path.read_text(), str(path), "exec"), namespace)
+        return functools.partial(namespace["task"], edit=edit)
+
+    def edit():
+        path.write_text(source.replace("old", "newer"))
+
+    path.write_text(source)
+    experiment = run(numbers(4), load(edit))
+    with pytest.raises(eb.UsageError, match="function prompt"):
+        resume(experiment, load(edit))
+
+
+def test_a_cache_is_known_for_state_even_after_a_kill(start, script):
+    code = """
+        import os, sys
+        cache = dict.fromkeys(sys.argv[1:])
+
+        def task(input):
+            cache[input] = None
+            if input == 2 and not sys.argv[1:]:
+                os.kill(os.getpid(), 9)
+
+        if sys.argv[1:]:
+            print(eb.resume_experiment("task", task).status)
+        else:
+            eb.run_experiment([{"input": n} for n in range(3)], task)
+        """
+    assert start(code).wait(60) == -9
+    assert script(code, "warm") == "COMPLETED"

@@ -87,6 +87,7 @@ def against_baseline(launch: Launch) -> Comparison | None:
 def _published(
     function: Callable[Arguments, Any], prepare: Callable[Arguments, Launch], name: str
 ) -> Callable[Arguments, Any]:
+    prepare.__qualname__ = name.removeprefix("async_")  # Python's own errors name it.
     functools.update_wrapper(function, prepare)
     function.__module__, function.__name__, function.__qualname__ = "evalbook", name, name
     signature = inspect.signature(prepare).replace(return_annotation=Experiment)

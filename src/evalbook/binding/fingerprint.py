@@ -12,6 +12,7 @@ import string
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -26,37 +27,51 @@ MAX_CONSTANT_ITEMS = 20_000
 
 _MAX_TOOLS = 200
 _MAX_PARTS = 5000
-_ITSELF = "function"
-_SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, type(None))
+_SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, date, timedelta, type(None))
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), _OWN_FOLDER + "/", "<frozen")
 
 
 def fingerprint(function: object) -> dict[str, str]:
-    """A hash for each part of a function, by a label such as `constant PROMPT`."""
+    """`function HASH` or `constant HASH` by each name that it uses. Its own name is empty."""
     walk = _Walk()
     walk.callable("", function)
-    return {label: hash_text(ascii(sorted(texts))) for label, texts in walk.parts.items()}
+    walk.finish()
+    return {
+        name: f"{max(kind for kind, _ in texts)} {hash_text(ascii(sorted(texts)))}"
+        for name, texts in walk.parts.items()
+    }
 
 
 def changed_parts(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    """The labels whose hash differs. A part comes or goes only with a change to its user."""
-    return [label for label in before if after.get(label, before[label]) != before[label]]
+    """Such as `constant PROMPT`. A part comes or goes only with a change to its user."""
+    return [
+        f"{digest.split()[0]} {name}".strip()
+        for name, digest in before.items()
+        if after.get(name, digest) != digest
+    ]
 
 
 def steady_parts(before: dict[str, str], after: dict[str, str]) -> dict[str, str]:
     """Drop what changed while the function ran: that is state, such as a counter or a cache."""
     return {
-        label: digest
-        for label, digest in before.items()
-        if label == _ITSELF or after.get(label) == digest
+        name: digest for name, digest in before.items() if not name or after.get(name) == digest
     }
 
 
 class _Walk:
     def __init__(self) -> None:
-        self.parts: dict[str, set[str]] = {}
+        self.parts: dict[str, set[tuple[str, str]]] = {}
         self._seen: dict[int, object] = {}  # Holds each object, so that its id stays its own.
+        self._names_in_code: set[str] = set()
+        self._command_lines: dict[str, argparse.Namespace] = {}
+
+    def finish(self) -> None:
+        """Of a script's flags, only those that the code reads count: another may be --resume."""
+        reads_all = "vars" in self._names_in_code
+        for name, flags in list(self._command_lines.items()):
+            read = {k: v for k, v in vars(flags).items() if reads_all or k in self._names_in_code}
+            self._named(read, f"{name}.")
 
     def callable(self, name: str, value: Any) -> None:
         if not self._first_visit(value):
@@ -77,21 +92,22 @@ class _Walk:
         elif isinstance(method := type(value).__call__, FunctionType):
             self.callable(name, MethodType(method, value))
         else:
-            self._note(f"{_ITSELF} {name}", getattr(value, "__qualname__", type(value).__name__))
+            self._note("function", name, getattr(value, "__qualname__", type(value).__name__))
 
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__
         if _is_users_file(code.co_filename):
-            self._note(f"{_ITSELF} {name}", syntax.describe(code))
+            self._note("function", name, syntax.describe(code))
             self._globals(function)
         else:  # A library's code is not followed, but the settings given to it are.
-            self._note(f"{_ITSELF} {name}", code.co_qualname)
+            self._note("function", name, code.co_qualname)
         if wrapped := getattr(function, "__wrapped__", None):
             self.callable(name, wrapped)
         self._named(_enclosed(function))
 
     def _globals(self, function: FunctionType) -> None:
         for code in syntax.nested_code(function.__code__):
+            self._names_in_code.update(code.co_names)
             module, path = None, ""
             for step in dis.get_instructions(code):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -118,12 +134,12 @@ class _Walk:
 
     def _follow(self, name: str, value: Any) -> None:
         if (text := _constant(value)) is not None:
-            self._note(f"constant {name}", text)
+            self._note("constant", name, text)
         elif isinstance(value, type):
             self._class(value)
-        elif is_users_object(type(value)) or isinstance(
-            value, SimpleNamespace | argparse.Namespace
-        ):
+        elif isinstance(value, argparse.Namespace):
+            self._command_lines[name] = value
+        elif is_users_object(type(value)) or isinstance(value, SimpleNamespace):
             self._instance(name, value)
         elif isinstance(value, dict | list | tuple):
             self._tools(name, value)
@@ -153,9 +169,15 @@ class _Walk:
                         member = member.fget
                     if not name.startswith("__") or is_users_object(member):
                         self._value(f"{base.__name__}.{name}", member)
+                if fields := getattr(base, "model_fields", None):  # pydantic keeps them apart.
+                    schema = [
+                        (name, _constant(field.default), field.description)
+                        for name, field in fields.items()
+                    ]
+                    self._value(f"{base.__name__}'s fields", schema)
 
-    def _note(self, label: str, text: str) -> None:
-        self.parts.setdefault(label.strip(), set()).add(text)
+    def _note(self, kind: str, name: str, text: str) -> None:
+        self.parts.setdefault(name, set()).add((kind, text))
 
     def _first_visit(self, value: object) -> bool:
         first = id(value) not in self._seen

@@ -12,6 +12,7 @@ from types import CodeType
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
+@functools.lru_cache(maxsize=4096)  # Loaded code keeps its description when its file is edited.
 def describe(code: CodeType) -> str:
     """The normalised source, or the instructions when the loaded code has no source left."""
     linecache.checkcache(code.co_filename)
@@ -28,9 +29,9 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _find_definition(code: CodeType, source: str) -> _Definition | None:
-    definitions, compiled = _parse(source)
-    if code not in compiled:  # The file was edited after it was loaded.
-        return None
+    definitions, compiled = _parse(source, False)
+    if code not in compiled and code not in _parse(source, True)[1]:
+        return None  # The file was edited after it was loaded.
     spans = [
         ((line, column or 0), (end_line, end_column or 0))
         for line, end_line, column, end_column in code.co_positions()
@@ -50,13 +51,17 @@ def _holds(node: ast.Lambda, start: tuple[int, int], end: tuple[int, int]) -> bo
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(source: str) -> tuple[dict[tuple[str, int], list[_Definition]], set[CodeType]]:
+def _parse(
+    source: str, by_statement: bool
+) -> tuple[dict[tuple[str, int], list[_Definition]], set[CodeType]]:
     """A file's definitions by name and first line, outermost first, and their compiled code."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
+            # A notebook compiles each statement alone, which can give other instructions.
+            units = [ast.Module([each], []) for each in tree.body] if by_statement else [tree]
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            module = compile(tree, "", "exec", flags, dont_inherit=True)
+            modules = [compile(unit, "", "exec", flags, dont_inherit=True) for unit in units]
     except (SyntaxError, ValueError):
         return {}, set()
     definitions: dict[tuple[str, int], list[_Definition]] = {}
@@ -66,7 +71,7 @@ def _parse(source: str) -> tuple[dict[tuple[str, int], list[_Definition]], set[C
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             first_line = min(part.lineno for part in (node, *node.decorator_list))
             definitions.setdefault((node.name, first_line), []).append(node)
-    return definitions, set(nested_code(module))
+    return definitions, {code for module in modules for code in nested_code(module)}
 
 
 def _from_source(definition: _Definition) -> str:

@@ -6,10 +6,11 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 
-from evalbook.binding.evaluator import as_evaluator
+from evalbook.binding.evaluator import as_evaluator, to_evaluator
 from evalbook.binding.steps import Located
 from evalbook.errors import UsageError, suggest
 
@@ -32,16 +33,36 @@ def load(reference: str) -> Located:
     return Located(code, f"{source}:{name}")
 
 
-def load_evaluators(references: list[str] | tuple[str, ...]) -> list[Located]:
-    """A reference may also name a list or a dict of evaluators."""
-    evaluators = []
-    for loaded in map(load, dict.fromkeys(references)):
-        if isinstance(loaded.code, dict):
-            codes = [as_evaluator(code, name=name) for name, code in loaded.code.items()]
-        else:
-            codes = list(loaded.code) if isinstance(loaded.code, list | tuple) else [loaded.code]
-        evaluators += [Located(code, loaded.location) for code in codes]
-    return evaluators
+def load_evaluators(references: Iterable[str] | Mapping[str, str | None]) -> list[Located]:
+    """From references, or from the reference that was recorded for each evaluator's name."""
+    if not isinstance(references, Mapping):
+        return [each for reference in dict.fromkeys(references) for each in _evaluators(reference)]
+    loaded = {reference: _evaluators(reference) for reference in references.values() if reference}
+    return [
+        each
+        for reference, evaluators in loaded.items()
+        for each in evaluators
+        # A list may hold one that was since scored again from another place.
+        if references.get(each.code.name) in (reference, None)
+    ]
+
+
+def _evaluators(reference: str) -> list[Located]:
+    """A reference names an evaluator, a list or a dict of them, or a ready-made one's factory."""
+    loaded = load(reference)
+    code = loaded.code
+    if reference.startswith("evalbook.evaluators:"):
+        try:
+            code = code()
+        except TypeError:
+            raise UsageError(
+                f"{reference} needs arguments. Call it in a file, and name the result."
+            ) from None
+    if isinstance(code, dict):
+        found = [as_evaluator(each, name=name) for name, each in code.items()]
+    else:
+        found = list(map(to_evaluator, code if isinstance(code, list | tuple) else [code]))
+    return [Located(each, loaded.location) for each in found]
 
 
 def _import(source: str) -> ModuleType:

@@ -119,8 +119,9 @@ def resume(experiment: str, task: str | None, **arguments: Any) -> None:
             f"{record.name!r} was started from Python, so its code is not known by path. Pass "
             "--task FILE.py:TASK and -e FILE.py:EVALUATOR, or call evalbook.resume_experiment."
         )
-    recorded = [each.code.location for each in record.evaluators.values() if each.code.location]
-    arguments["evaluators"] = arguments["evaluators"] or recorded
+    locations = {name: each.code.location for name, each in record.evaluators.items()}
+    arguments["evaluators"] = arguments["evaluators"] or locations
+    arguments["summary_evaluators"] = arguments["summary_evaluators"] or record.summary_locations
     _launch(prepare_resume, record.id, task, arguments)
 
 

@@ -14,11 +14,15 @@ from evalbook.store import liveness
 
 class Claim:
     def __init__(self, plan: Plan) -> None:
+        located = {step.name: step.location for step in plan.summary_evaluators if step.location}
         self._plan = plan
+        self._record = replace(
+            plan.record, summary_locations=plan.record.summary_locations | located
+        )
         self.owner = liveness.new_owner()
 
     def take(self) -> None:
-        store, record = self._plan.store, self._plan.record
+        store, record = self._plan.store, self._record
         running = replace(record, status=ExperimentStatus.RUNNING, owner=self.owner)
         if self._plan.is_new:
             store.add_experiment(running)
@@ -27,11 +31,18 @@ class Claim:
                 record = store.experiments(record.id)[0]
             raise already_running(record)
 
+    def note_state(self) -> None:
+        """Store what has proved to be state, early, so that it is known after a kill too."""
+        before, self._record = self._record, self._without_state()
+        if self._record != before:
+            running = replace(self._record, status=ExperimentStatus.RUNNING, owner=self.owner)
+            self._plan.store.replace_experiment(running, self.owner.token)
+
     def give_up(
         self, *, finished: bool, reason: Reason | None, totals: dict[str, Total]
     ) -> ExperimentRecord:
         """`finished` says whether the plan was carried out to its end."""
-        plan, record = self._plan, self._plan.record
+        plan, record = self._plan, self._without_state()
         status, stop_reason = ExperimentStatus.INTERRUPTED, None
         if not finished:
             if reason == "budget" or reason == "verdict":
@@ -43,11 +54,9 @@ class Claim:
 
         evaluators = dict(record.evaluators)
         for step in plan.evaluators:
-            code = _without_state(evaluators[step.name].code, step)
-            evaluators[step.name] = replace(evaluators[step.name], code=code, finished=finished)
+            evaluators[step.name] = replace(evaluators[step.name], finished=finished)
         record = replace(
             record,
-            task=_without_state(record.task, plan.task) if plan.task else record.task,
             evaluators=evaluators,
             totals=totals,
             status=status,
@@ -60,6 +69,15 @@ class Claim:
     def forget(self) -> None:
         liveness.release(self.owner)
 
+    def _without_state(self) -> ExperimentRecord:
+        record, task = self._record, self._plan.task
+        evaluators = dict(record.evaluators)
+        for step in self._plan.evaluators:
+            code = _steady(evaluators[step.name].code, step)
+            evaluators[step.name] = replace(evaluators[step.name], code=code)
+        task_code = _steady(record.task, task) if task else record.task
+        return replace(record, task=task_code, evaluators=evaluators)
 
-def _without_state(code: Code, step: Step) -> Code:
+
+def _steady(code: Code, step: Step) -> Code:
     return replace(code, fingerprint=steady_parts(code.fingerprint, fingerprint(step.function)))

@@ -60,6 +60,11 @@ async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
     if not opening.done():  # As when a cluster has no workers yet.
         raise asyncio.CancelledError
     pool: Pool = opening.result()
+    if session.options.executor == "processes" and pool.slots < session.options.concurrency:
+        session.log.warning(
+            f"There is one process for each core, so {pool.slots} calls run at a time. "
+            "Tasks that mostly wait are quicker with no executor."
+        )
     return pool
 
 
@@ -91,7 +96,7 @@ class _Driver:
         self._in_flight: dict[int, asyncio.Task[None]] = {}
         self._vacancy = asyncio.Event()
         self._unfinished = 0
-        self._finished = False
+        self._is_first, self._finished = True, False
         self._totals = dict(plan.record.totals)
 
     async def run(self) -> None:
@@ -165,6 +170,9 @@ class _Driver:
         try:
             if await worker.run(job):
                 self._unfinished -= 1
+                if self._is_first:
+                    self._is_first = False
+                    await self._background.run(self._claim.note_state)
         except Exception as error:
             self._stop.request("error", error)
         finally:
@@ -201,6 +209,9 @@ class _Driver:
         session, failure = self._session, self._writer.failure
         # Totals describe the outputs that they were computed on.
         stale = session.tally.tasks and not (self._finished and self._plan.summary_evaluators)
+        if stale and self._totals:
+            names = ", ".join(map(repr, self._totals))
+            session.log.warning(f"The outputs changed, so {names} must be computed again.")
         try:
             session.record = self._claim.give_up(
                 finished=self._finished and not failure,

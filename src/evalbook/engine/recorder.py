@@ -69,6 +69,8 @@ class RunRecorder:
         if job.stored and (step.key == TASK or step.key in job.scored_by):
             superseded = Superseded(job.ordinal, job.repetition, job.stored.trace_id, step.key)
         if step.key == TASK:
+            if job.stored:  # What the failed run had spent is not undone by making it again.
+                spending = spending.plus(job.stored.spending)
             self.row, self._task_spans = self._run_row(attempt, spending), spans
             writer.put(self.row, (), spans, superseded)
             self._subject = None

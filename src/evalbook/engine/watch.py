@@ -9,6 +9,7 @@ from evalbook.engine.options import Log, Options
 from evalbook.engine.stop import Stop
 from evalbook.engine.tally import Tally
 from evalbook.rows.results import TASK, Spending
+from evalbook.tracing.capture import Router
 from evalbook.tracing.prices import cost_of
 from evalbook.tracing.usage import ModelCall
 
@@ -19,7 +20,7 @@ class Watch:
     def __init__(self, options: Options, log: Log, tally: Tally, stop: Stop) -> None:
         self._options, self._log, self._tally, self._stop = options, log, tally, stop
         self._said: set[Hashable] = set()
-        self._runs = 0
+        self._runs, self._strays = 0, Router.strays
 
     def spent(self, step: Step, calls: list[ModelCall], spending: Spending) -> None:
         tally, budget = self._tally, self._options.max_cost
@@ -28,6 +29,8 @@ class Watch:
         else:
             tally.evaluator_spending = tally.evaluator_spending.plus(spending)
         if budget is None:
+            for gap in filter(None, (call.gap for call in calls)):
+                self._once(gap, self._log.warning, f"The cost is unknown. {gap}")
             return
         if spending.cost is None:
             call = next(each for each in calls if cost_of(each, self._options.prices or {}) is None)
@@ -73,6 +76,13 @@ class Watch:
     def run_done(self) -> None:
         self._tally.done += 1
         self._runs += 1
+        if Router.strays != self._strays:
+            self._once(
+                "strays",
+                self._log.warning,
+                "A model call was made outside every run, so its tokens and cost are not counted. "
+                "If a task starts threads, submit contextvars.copy_context().run to them.",
+            )
         if self._runs == _RUNS_BEFORE_DOUBTING_BUDGET:
             self.doubt_budget()
 
@@ -93,13 +103,10 @@ class Watch:
 
 def _unknown_price(call: ModelCall) -> str:
     model = call.model or "MODEL"
-    cause = (
-        f"No price is known for {model!r}"
-        if call.tokens
-        else f"No tokens were reported for {model}"
+    cause = call.gap or (
+        f"No price is known for {model!r}." if call.model else "A model call named no model."
     )
     return (
-        f"{cause}, so max_cost cannot be kept and the experiment stops. Have each call report its "
-        f"model and tokens, and pass prices={{{model!r}: (input, output)}} in dollars for a "
-        "million tokens."
+        f"max_cost cannot be kept, so the experiment stops. {cause} Prices are given as "
+        f"prices={{{model!r}: (input, output)}}, in dollars for a million tokens."
     )

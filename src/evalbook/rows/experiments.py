@@ -89,6 +89,8 @@ class ExperimentRecord:
     task: Code
     evaluators: dict[str, EvaluatorRecord] = field(default_factory=dict)
     totals: dict[str, Total] = field(default_factory=dict)
+    summary_locations: dict[str, str] = field(default_factory=dict)
+    """Where the command line loaded each summary evaluator from."""
     status: ExperimentStatus
     """As last written. `store.liveness.status_of` also notices a dead process."""
     stop_reason: StopReason | None = None

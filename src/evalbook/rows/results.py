@@ -121,6 +121,10 @@ class RunRow(NamedTuple):
     def key(self) -> RunKey:
         return RunKey(self.experiment_id, self.ordinal, self.repetition)
 
+    @property
+    def spending(self) -> Spending:
+        return Spending(self.model_calls, self.input_tokens, self.output_tokens, self.cost)
+
     def to_record(self, evaluations: Iterable[EvaluationRow]) -> Run:
         return Run(
             id=self.key.id,

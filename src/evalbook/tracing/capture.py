@@ -180,6 +180,9 @@ class CallSpan(trace.Span):
 class Router(SpanProcessor):
     """Hands each span to the call that its parent belongs to, and ignores all others."""
 
+    strays = 0
+    """How many model calls have ended with no parent to say whose they are."""
+
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if span.parent and (call := _calls.get(_key(span.parent))):
             call.adopt(span)
@@ -187,9 +190,15 @@ class Router(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         if call := _calls.get(_key(span.context)):
             call.ended(span)
+        elif not span.parent and any(map(is_about_a_model, span.attributes or ())):
+            Router.strays += 1
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
+
+
+def is_about_a_model(attribute: str) -> bool:
+    return attribute.startswith(("llm.", "gen_ai."))
 
 
 def _key(context: SpanContext) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from evalbook.jsonable import Json, decode
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.built import KIND
-from evalbook.tracing.capture import DROPPED_SPANS
+from evalbook.tracing.capture import DROPPED_SPANS, MAX_SPANS_PER_CALL, is_about_a_model
 
 _INPUT = ("llm.token_count.prompt", "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
 _OUTPUT = (
@@ -43,8 +43,9 @@ class ModelCall(NamedTuple):
     model: str | None
     provider: str | None
     tokens: Tokens | None
-    """`None` for a call that succeeded and reported none, as a stream may."""
     time: int
+    gap: str | None = None
+    """Why the tokens are unknown, and what to do about it."""
 
 
 def model_calls(spans: Sequence[SpanRow]) -> list[ModelCall]:
@@ -68,19 +69,30 @@ def model_calls(spans: Sequence[SpanRow]) -> list[ModelCall]:
     for span in spans:
         id = span.span_id
         if DROPPED_SPANS in attributes[id]:
-            calls.append(ModelCall(id, "the spans past the limit", None, None, span.start_time))
+            gap = f"A call made over {MAX_SPANS_PER_CALL:,} spans, and the rest were not read."
+            calls.append(ModelCall(id, None, None, None, span.start_time, gap))
+        gap_here = None if id in tokens else _gap(span, attributes[id])
         if id not in wrappers and (
-            id in tokens
-            or (_is_answered_call(span, attributes[id]) and not any(map(tokens.get, ancestors(id))))
+            id in tokens or (gap_here and not any(map(tokens.get, ancestors(id))))
         ):
             model, provider = inherited(id, _MODEL), inherited(id, _PROVIDER)
-            calls.append(ModelCall(id, model, provider, tokens.get(id), span.start_time))
+            calls.append(ModelCall(id, model, provider, tokens.get(id), span.start_time, gap_here))
     return calls
 
 
-def _is_answered_call(span: SpanRow, attributes: dict[str, Json]) -> bool:
+def _gap(span: SpanRow, attributes: dict[str, Json]) -> str | None:
+    """For a span without tokens: `None` unless it is a model call that may have been billed."""
+    if "evalbook.dropped_attributes" in attributes and any(map(is_about_a_model, attributes)):
+        return (
+            "A model call's span lost attributes to its provider's limit. "
+            "Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT."
+        )
     is_call = attributes.get(KIND) == "LLM" or attributes.get("gen_ai.operation.name") == "chat"
-    return is_call and span.status != "ERROR" and "evalbook.unfinished" not in attributes
+    if not is_call or span.status == "ERROR":
+        return None
+    if "evalbook.unfinished" in attributes:
+        return "A model call was cut off before it reported its tokens. Allow a longer timeout."
+    return "A model call reported no tokens. A stream needs stream_options with include_usage."
 
 
 def _tokens(attributes: dict[str, Json]) -> Tokens | None:

@@ -61,7 +61,7 @@ class RemotePlace:
         self._pool, self._threads, self._gate, self._stop = pool, threads, gate, stop
         self._waiting: deque[_Waiting] = deque()
         self._suspects: deque[_Waiting] = deque()
-        self._sending: set[asyncio.Task[None]] = set()
+        self._sending: dict[int, asyncio.Task[None]] = {}
         self._on_trial = self._sending_due = False
         self._microseconds: dict[str, float] = {}
 
@@ -115,8 +115,7 @@ class RemotePlace:
         return batch
 
     def _dispatch(self, batch: list[_Waiting]) -> None:
-        self._sending.add(task := asyncio.create_task(self._exchange(batch)))
-        task.add_done_callback(self._sending.discard)
+        self._sending[id(batch)] = asyncio.create_task(self._exchange(batch))
 
     async def _exchange(self, batch: list[_Waiting]) -> None:
         started, requests = now(), pickle.dumps([each.request for each in batch])
@@ -136,6 +135,7 @@ class RemotePlace:
             for each, attempts in zip(batch, replies, strict=True):
                 self._receive(each, attempts)
         finally:
+            del self._sending[id(batch)]
             self._on_trial = False
             self._send_after(0)
 
