@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint
 
-demo: .venv/core
+demo: .venv/demo
 	$(BIN)/evalbook demo
 
 test: .venv/development
@@ -19,10 +19,10 @@ lint: .venv/development
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable .
+.venv/demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[server]"
 	touch $@
 
 .venv/development: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/python
 	$(INSTALL) --editable ".[all]" --requirement requirements-dev.txt
-	touch $@ .venv/core
+	touch $@ .venv/demo

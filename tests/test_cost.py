@@ -169,8 +169,8 @@ def test_tokens_that_a_providers_limit_dropped_are_unknown_and_explained(log):
 
     def task(input):
         with provider.get_tracer("app").start_span("call") as span:
-            span.set_attribute("llm.token_count.prompt", 1)
-            span.set_attributes({f"llm.message.{n}": n for n in range(200)})
+            for n in range(400):  # Some SDKs drop the oldest attributes, and some the newest.
+                span.set_attribute("llm.token_count.prompt" if n == 200 else f"llm.message.{n}", 1)
 
     assert only_run(run(numbers(1), task, tracer_provider=provider, logger=log)).usage.cost is None
     assert "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT" in log.warnings[0]
