@@ -20,6 +20,7 @@ from evalbook.analysis.results import Results, load_results
 from evalbook.analysis.summary import Outlines
 from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.experiments import ExperimentLike, find_experiment
+from evalbook.api.labels import require_alpha
 from evalbook.engine.jobs import shuffled
 from evalbook.engine.options import require_count
 from evalbook.errors import CheckFailed, UsageError, suggest
@@ -182,7 +183,7 @@ def run_check(
 ) -> Checked:
     """`check` without the raising. `options` are those of `compare`."""
     require_count("max_errors", max_errors, least=0)
-    _require_alpha(options["alpha"])
+    require_alpha(options["alpha"])
     limits = Limits(
         minimum=_read_limits("minimum", minimum),
         maximum=_read_limits("maximum", maximum),
@@ -230,7 +231,7 @@ def compare_stored(
     margins: Iterable[str] = (),
 ) -> Comparison:
     """`loaded` spares reading the candidate again. A metric with a margin is compared too."""
-    _require_alpha(alpha)
+    require_alpha(alpha)
     names = None if metrics is None else _read_names(metrics)
     baseline, candidate = loaded_baseline or load_results(*old), loaded or load_results(*new)
     require_metrics("metrics", names or (), baseline, candidate)
@@ -274,11 +275,6 @@ def _with_source(found: analysis.Comparison, source: _Source) -> Comparison:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _require_alpha(alpha: float) -> None:
-    if not (_is_number(alpha) and 1e-12 <= alpha < 1):
-        raise UsageError(f"alpha must be a number between 0 and 1, such as 0.05, not {alpha!r}.")
 
 
 def _read_names(metrics: object) -> list[str]:
