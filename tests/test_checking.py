@@ -153,3 +153,23 @@ def test_the_pytest_plugin_names_runs_explains_failures_and_summarises(home):
     assert "deciding.py" not in printed
     assert printed.count("test_length: completed, 1 run") == 1
     assert eb.get_experiment("test_length").status == "COMPLETED"
+
+
+def test_fewer_than_half_of_the_smaller_side_paired_never_passes():
+    def changing(count, size=40):
+        rows = [{"id": n, "input": 1, "expected": n < count} for n in range(size)]
+        return run(rows, abs, [score])
+
+    old = changing(0)
+    (reason,) = reasons(changing(39), baseline=old)
+    assert reason.startswith("Only 1 of the smaller side's 40 examples")
+    assert "Only 19 of" in reasons(changing(21), baseline=old)[0]
+    assert eb.check(changing(20), baseline=old).paired == 20
+    assert eb.check(changing(0, size=3), baseline=old).paired == 3
+    assert eb.check(old, baseline=changing(0, size=3)).paired == 3
+
+
+def test_an_early_stop_passes_on_few_of_its_examples():
+    old = replayed([0] * 200)
+    comparison = eb.check(replayed([1] * 200, baseline=old, stop_early=True), baseline=old)
+    assert comparison.stopped_early and comparison.paired < 100

@@ -240,3 +240,17 @@ def test_the_demo_ends_in_a_verdict_by_slice(cli):
         "worse",
         "better",
     )
+
+
+def test_labels_and_summary_evaluators_are_said_to_be_left_out():
+    def variety(outputs):
+        return len(set(outputs))
+
+    evaluators = {"score": score, "word": lambda output: "fine"}
+    old, new = (replayed([1, 0], evaluators, summary_evaluators=[variety]) for _ in range(2))
+    eb.add_evaluation(next(iter(old.runs.values())), "checked", "right")
+    (warning,) = eb.compare(old, new).warnings
+    assert warning.startswith(
+        "Not compared: 'word' (labels without scores), 'variety' (a summary evaluator)."
+    )
+    assert eb.compare(old, new, metrics=["task_latency"]).warnings == []

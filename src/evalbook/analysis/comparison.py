@@ -40,6 +40,8 @@ class Side:
     status: ExperimentStatus
     finished: bool
     """Completed, or stopped early by this very comparison."""
+    examples: int
+    """All that the experiment has, compared or not."""
     runs: int
     failed: int
     latency_p50: float | None
@@ -64,6 +66,8 @@ class Comparison:
     stopped_early: bool
     """The intervals are then confidence sequences, which allow for the stop."""
     warnings: list[str]
+    pairable: int
+    """The examples that would be paired had both sides run them all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,8 +113,9 @@ def compare_results(
         verdict = _overall([each.verdict for each in judged[name].values()], worse_slice)
         if not (old.finished and new.finished and pairs.size):
             verdict = "incomplete"
+        count = pairs.size
         return Comparison(
-            verdict, old, new, judged[name], None, {}, pairs.size, 0, alpha, bool(rule), []
+            verdict, old, new, judged[name], None, {}, count, 0, alpha, bool(rule), [], count
         )
 
     sliced = {name: part(name, members) for name, members in slices.items() if name is not None}
@@ -122,7 +127,8 @@ def compare_results(
         by=pairing.by,
         slices=sliced,
         unpaired=pairing.unpaired + (0 if rule else len(pairing.candidate) - pairs.size),
-        warnings=list(_warnings(baseline, candidate, scores)),
+        warnings=[*_warnings(baseline, candidate, scores), *_left_out(baseline, candidate, names)],
+        pairable=len(pairing.candidate),
     )
     return comparison, Evidence(pairing, scores, {None: pairs, **slices})
 
@@ -228,6 +234,7 @@ def _side(results: Results, ordinals: Indices, *, stopped_early: bool) -> Side:
         name=record.name,
         status=status,
         finished=stopped_early or status == ExperimentStatus.COMPLETED,
+        examples=record.example_count,
         runs=count,
         failed=int(runs.failed.sum()),
         latency_p50=p50,
@@ -255,3 +262,19 @@ def _warnings(baseline: Results, candidate: Results, names: Iterable[str]) -> It
             )
         if old.direction != new.direction:
             yield f"Only one side declares that {name!r} is minimised. Both are read that way."
+
+
+def _left_out(baseline: Results, candidate: Results, names: list[str]) -> Iterable[str]:
+    """What no test can take, unless the caller chose other metrics than the default."""
+    default = default_metrics(baseline, candidate)
+    if names[: len(default)] != default:
+        return
+    reasons = {}
+    for side in (baseline, candidate):
+        for name, grid in side.metrics.items():
+            if not (name in names or grid.gives_scores or grid.by_people):
+                reasons[name] = "labels without scores"
+        reasons |= dict.fromkeys(side.record.totals, "a summary evaluator")
+    if reasons:
+        listed = ", ".join(f"{name!r} ({reason})" for name, reason in reasons.items())
+        yield f"Not compared: {listed}. Only a score for each example counts towards the verdict."

@@ -147,6 +147,14 @@ def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> I
         message = "No example has the same id, input and expected value on both sides."
         yield _sound("examples paired", False, message)
         return
+    fewest = min(baseline.examples, comparison.candidate.examples)
+    if 2 * comparison.pairable < fewest:
+        message = (
+            f"Only {comparison.pairable:,} of the smaller side's {fewest:,} examples can be paired "
+            "by id, input and expected value, which is less than half. Run the baseline on the "
+            "candidate's dataset."
+        )
+        yield _sound("examples paired", False, message)
     findings = [
         _metric(name, found, margins.get(name), comparison.alpha)
         for name, found in comparison.metrics.items()
