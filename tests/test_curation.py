@@ -134,3 +134,52 @@ def test_a_bar_is_shown_only_to_a_person_and_only_for_long_work(capsys, monkeypa
     assert "3/3" in shown
     monkeypatch.setattr("evalbook.api.transfer._QUIET_SECONDS", 1000)
     assert work() == ""
+
+
+@pytest.mark.parametrize(
+    "curate",
+    [
+        lambda: eb.create_dataset("w", "w.csv", output_keys=["expected"]),
+        lambda: eb.get_dataset("w").add_examples([{"input": "c"}]),
+        lambda: eb.get_dataset("w").remove_examples("1"),
+    ],
+)
+def test_a_run_on_a_file_leaves_its_dataset_alone_once_that_is_curated(curate):
+    Path("w.csv").write_text("id,input,expected\n1,a,A\n2,b,B\n")
+    run("w.csv", str.upper)
+    curated = curate()
+    run("w.csv", str.upper)
+    current = eb.get_dataset("w")
+    assert (current.version_id, current.description) == (curated.version_id, None)
+    assert len(list(current)) == len(curated)
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("key,q,a,part", {"input_keys": "q", "output_keys": "a", "metadata_keys": "part"}),
+        ("key,q,a,part", {"output_keys": "a", "id_key": "key", "split_key": "part"}),
+        ("id,input,a,part", {"output_keys": "a"}),
+        ("id,input,expected,part", {"split_key": "part"}),
+    ],
+)
+def test_additions_take_the_roles_that_their_columns_have(header, options, caplog):
+    Path("old.csv").write_text(f"{header}\n1,x,x,\n2,y,Y,dev\n")
+    Path("new.csv").write_text(f"{header}\n3,z,Z,test\n")
+    Path("all.csv").write_text(f"{header}\n1,x,x,\n2,y,Y,dev\n3,z,Z,test\n")
+    added = eb.create_dataset("d", "old.csv", **options).add_examples("new.csv")
+    assert added.version_id == eb.create_dataset("all", "all.csv", **options).version_id
+    assert "every input column" not in caplog.text
+
+
+def test_additions_with_other_columns_need_roles():
+    dataset = eb.create_dataset("d", [{"q": 1, "a": 2}], output_keys=["a"])
+    with pytest.raises(eb.DataError, match=r"'q', 'a', 'note'.*output_keys="):
+        dataset.add_examples([{"q": 3, "a": 4, "note": ""}])
+    assert len(dataset.add_examples([{"input": {"q": 3}, "expected": {"a": 4}}])) == 2
+
+
+@pytest.mark.parametrize("splits", [5, [["dev"]]])
+def test_splits_are_named_by_text(splits):
+    with pytest.raises(eb.UsageError, match="splits= takes"):
+        eb.get_dataset(eb.create_dataset("d", numbers(1)), splits=splits)

@@ -174,3 +174,21 @@ def test_bad_rows_are_refused_and_store_nothing(rows, options, message):
 def test_a_wrong_call_is_refused(source, options, message):
     with pytest.raises(eb.UsageError, match=message):
         eb.create_dataset("d", source, **options)
+
+
+def test_rows_take_their_expected_value_from_one_column():
+    logged, checked = {"input": "a", "output": "m"}, {"input": "b", "output": "m", "expected": 2}
+    with pytest.raises(eb.DataError, match=r"row 3.*'expected'.*'output'.*output_keys="):
+        roles([logged, {"input": "c"}, checked])
+    rows = [{"input": "c"}, checked, {"input": "d", "Expected": 3}]
+    assert [output for _, output, _ in roles(rows)] == [None, 2, 3]
+
+
+def test_columns_left_over_without_an_expected_value_are_pointed_out(caplog):
+    rows = [{"id": 1, "question": "q", "expected": "a"}]
+    with caplog.at_level(logging.WARNING):
+        roles(rows, input_keys=["question"], metadata_keys=["expected"])
+        roles([{"input": 1, "topic": "t"}, {"input": 2, "expected": 4}])
+        assert not caplog.text
+        roles(rows, input_keys=["question"])
+    assert "no expected value, and has columns left over: 'expected'." in caplog.text

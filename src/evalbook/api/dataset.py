@@ -28,7 +28,7 @@ class Dataset:
         self, client: Client, row: DatasetRow, version: VersionRow, selection: Selection
     ) -> None:
         self._client, self._row, self._version, self._selection = client, row, version, selection
-        self.id, self.name, self.description = row.id, row.name, row.description
+        self.id, self.name, self.description = row.id, row.name, row.description or None
         self.version_id = version.id
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Dataset:
         """Add a source's examples to the dataset's current version, and return the new one.
 
         An example with an id replaces the one of that id. One without is added, unless the same
-        content is there already.
+        content is there already. Without roles, the dataset's own columns keep theirs.
 
         >>> sums = create_dataset("added", [{"input": "2 + 2", "expected": "4"}])
         >>> len(sums.add_examples([{"input": "3 + 3", "expected": "6"}])), len(sums)

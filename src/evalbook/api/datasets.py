@@ -1,10 +1,12 @@
 """Creating, finding, listing and deleting datasets."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from evalbook.api.client import Client, ClientLike, client_for, store_of
+from evalbook.api.curation import follows_file
 from evalbook.api.dataset import Dataset, dataset_row, find_version, selection_of
 from evalbook.api.transfer import Announce, importing
 from evalbook.errors import NotFoundError, UsageError, suggest
@@ -98,6 +100,9 @@ def import_source(
     options: SourceOptions,
     announce: Announce | None = None,
 ) -> Dataset:
+    keeps_description = draft.name and draft.make_current and draft.description is None
+    if keeps_description and any(map(follows_file, store_of(client).datasets(draft.name))):
+        draft = replace(draft, description="")
     with importing(source, options, announce) as examples:
         version = store_of(client).put_version(draft, examples)
     return get_dataset(version.dataset_id, version=version.id, client=client)
@@ -123,12 +128,14 @@ def read_name(name: object, noun: str) -> str:
     return storable(name)
 
 
-def _known_splits(row: DatasetRow, version: VersionRow, splits: Sequence[str]) -> list[str]:
+def _known_splits(row: DatasetRow, version: VersionRow, splits: Any) -> list[str]:
     known = split_sizes(version)
-    chosen = [splits] if isinstance(splits, str) else list(splits)
+    chosen = [splits] if isinstance(splits, str) or not isinstance(splits, Iterable) else [*splits]
     for name in chosen:
+        if not isinstance(name, str):
+            raise UsageError(f"splits= takes the names of splits, as text, not {name!r}.")
         if name not in known:
             raise NotFoundError(
-                f"The dataset {row.name!r} has no split {name!r}. {suggest(str(name), known)}"
+                f"The dataset {row.name!r} has no split {name!r}. {suggest(name, known)}"
             )
     return chosen

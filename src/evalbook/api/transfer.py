@@ -43,15 +43,14 @@ def export_sheet(sheet: Sheet, total: int, target: Path) -> None:
         write(sheet._replace(rows=rows), draft)
 
 
-def may_show_answers(layout: Layout, options: SourceOptions) -> bool:
+def may_show_answers(layout: Layout) -> bool:
     """Whether several columns became the input with nobody choosing them."""
-    chosen = options.input_keys or options.output_keys
-    return layout.shape == "plain" and not chosen and len(layout.input.columns) > 1
+    return layout.shape == "plain" and not layout.chosen and len(layout.input.columns) > 1
 
 
 def _log_roles(layout: Layout, options: SourceOptions) -> None:
     log, message = logging.getLogger("evalbook"), f"Columns were given these roles. {layout}."
-    if may_show_answers(layout, options):
+    if may_show_answers(layout):
         hint = "The task will see every input column: to keep an answer from it, pass output_keys."
         log.warning(f"{message} {hint}")
     elif options.input_keys is None and layout.shape != "export":

@@ -258,7 +258,7 @@ def _read(
         show_json(_dataset_json(dataset) | {"roles": layouts[0].columns_by_role})
     else:
         show(text(_headline(dataset)), text(layouts[0]))
-    if may_show_answers(layouts[0], reading):
+    if may_show_answers(layouts[0]):
         say("The task will see every input column: to keep an answer from it, pass --output.")
 
 

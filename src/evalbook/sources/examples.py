@@ -1,5 +1,6 @@
 """The one path from any source's rows to stored examples."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -16,6 +17,9 @@ from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import MAX_EXAMPLE_CHARACTERS, Rows, Unreadable, log, quoted
 from evalbook.sources.roles import Layout
 
+_MAX_PRECEDENTS = 100
+_MAX_COLUMNS_SHOWN = 10
+
 
 def read_examples(
     source: Any,
@@ -29,8 +33,11 @@ def read_examples(
     """
     is_file = isinstance(source, str | os.PathLike)
     origin = os.fspath(source) if is_file else "The source"
+    rest = iter(stored or ())
+    first = list(itertools.islice(rest, _MAX_PRECEDENTS))
+    stored = None if stored is None else itertools.chain(first, rest)
     try:
-        rows, mapper = _open(source, options, announce)
+        rows, mapper = _open(source, options, announce, first)
         with ExitStack() as stack:
             stack.enter_context(closing(rows))
             yield from _examples(rows, mapper, Namer(stack, stored), origin)
@@ -39,15 +46,27 @@ def read_examples(
     # In a frame, NaN is the usual way to say that a cell is empty.
     if is_file and mapper.converter.saw_nonfinite:
         log.warning(f"{origin}: NaN and infinity were stored as null.")
+    if spare := mapper.possible_answers:
+        shown = ", ".join(map(quoted, spare[:_MAX_COLUMNS_SHOWN]))
+        log.warning(
+            f"{origin} gave no expected value, and has columns left over: {shown}"
+            f"{', …' if spare[_MAX_COLUMNS_SHOWN:] else ''}. If one holds it, name that in "
+            "output_keys (--output). Otherwise name them in metadata_keys (--metadata)."
+        )
 
 
 def _open(
-    source: Any, options: SourceOptions, announce: Callable[[Layout], None]
+    source: Any,
+    options: SourceOptions,
+    announce: Callable[[Layout], None],
+    stored: list[ExampleRow],
 ) -> tuple[Rows, Mapper]:
     if isinstance(source, str | os.PathLike):
         path = read_path(source)
         format = format_of(path, options)
-        mapper = Mapper(options, announce, tabular=format.tabular, text_only=format is DELIMITED)
+        mapper = Mapper(
+            options, announce, stored, tabular=format.tabular, text_only=format is DELIMITED
+        )
         return file_rows(path, format, options), mapper
     tabular = is_frame(source)
     if not tabular and (isinstance(source, Mapping | bytes) or not isinstance(source, Iterable)):
@@ -58,7 +77,7 @@ def _open(
     options.allow_only((), "a data frame" if tabular else "rows that are in memory")
     numbered = enumerate(frame_rows(source) if tabular else source, 1)
     rows = ((f"row {number}", row) for number, row in numbered)
-    return rows, Mapper(options, announce, tabular=tabular, text_only=False)
+    return rows, Mapper(options, announce, stored, tabular=tabular, text_only=False)
 
 
 def _examples(rows: Rows, mapper: Mapper, namer: Namer, origin: str) -> Iterator[ExampleRow]:

@@ -72,6 +72,8 @@ class Layout:
     metadata: Role
     id: str | None
     splits: str | None
+    chosen: bool
+    """Whether columns were named for the input or the expected value."""
 
     def fields(self, row: dict[str, Json]) -> dict[str, Any]:
         """The arguments of an `Example`, with its id still as it was read."""
@@ -123,7 +125,8 @@ def lay_out(columns: Sequence[str], options: SourceOptions, first: Layout | None
     )
     if shape == "export":
         splits = splits or "splits"
-    return Layout(shape, input, output, metadata, id_column, splits)
+    chosen = bool(options.input_keys or options.output_keys)
+    return Layout(shape, input, output, metadata, id_column, splits, chosen)
 
 
 def require_column(key: str, columns: Collection[str]) -> None:
