@@ -126,6 +126,19 @@ def test_contains_and_regex():
         ("1.5e-3 m", 0.0015),
         ("3 eggs", 3),
         ("so 3/4", 0.75),
+        (r"\boxed{\frac{1}{2}}", 0.5),
+        (r"-\dfrac{3}{4}", r"\frac{-3}4"),
+        (r"2\tfrac12", 2.5),
+        ("10^3", 1000),
+        ("2**-2", 0.25),
+        ("-2^{10}", -1024),
+        ("10³", 1000),
+        (r"1.5 \times 10^{-3}", 0.0015),
+        ("12 cm^2", 12),
+        (r"12 \text{ m}^{3}", 12),
+        (r"90^{\circ}", 90),
+        ("It is **8**.", 8),
+        (r"so \frac{\sqrt{3}}{2}", r"\frac{ \sqrt{3} }{2}"),
         ("on 3/4/2024", 2024),
         (r"\boxed{12{,}000}", 12000),
         ("9007199254740993", 9007199254740993),
@@ -135,6 +148,25 @@ def test_contains_and_regex():
 def test_numeric_match_reads_the_last_number(text, number):
     assert score(ev.numeric_match(), text, number) == 1
     assert score(ev.numeric_match(), text, 9007199254740992) == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (r"\frac{1}{2}", r"\frac{3}{2}"),
+        (r"\frac{\pi}{2}", 2),
+        (r"\frac{1}{0}", 0),
+        (r"2\sqrt{3}", r"5\sqrt{3}"),
+        ("10^3", 3),
+        ("4^{1/2}", "9^{1/2}"),
+        ("(1/2)^3", "(1/4)^3"),
+        ("1/2^3", 3),
+        ("0^-1", 1),
+        ("9^999999999", 999999999),
+    ],
+)
+def test_numeric_match_takes_no_part_for_the_whole(output, expected):
+    assert score(ev.numeric_match(), output, expected) == 0
 
 
 def test_numeric_match_has_an_exact_tolerance():
@@ -152,7 +184,7 @@ def test_numeric_match_agrees_with_gsm8ks_authors():
         if isinstance(system, dict)
     ]
     print(f"{sum(agreed)} of {len(agreed)}")
-    assert len(agreed) == 5276 and sum(agreed) / len(agreed) >= 0.99
+    assert len(agreed) == 5276 and all(agreed)
 
 
 @pytest.mark.parametrize(
@@ -328,3 +360,28 @@ def test_a_resume_notices_a_changed_setting(before, after):
     eb.resume_experiment(experiment, abs, [before], progress=False)
     with pytest.raises(eb.UsageError, match="has changed"):
         eb.resume_experiment(experiment, abs, [after], progress=False)
+
+
+GEMINI = {"role": "model", "parts": [{"functionCall": {"name": "clock", "args": {}}}]}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        GEMINI,
+        json.dumps({"candidates": [{"content": GEMINI}]}),
+        {"role": "assistant", "content": "", "toolCalls": [CLOCK]},
+        {"role": "assistant", "content": [{"type": "tool-call", "toolName": "clock"}]},
+        {"role": "assistant", "actions": [CLOCK]},
+        {"type": "action", "action": "clock"},
+    ],
+)
+def test_tool_calls_refuses_a_message_of_an_unknown_shape(reply):
+    with pytest.raises(eb.DataError, match="No tool call can be read"):
+        ev.tool_calls()(output=reply, expected=[])
+
+
+def test_tool_calls_finds_none_in_a_reply_of_words():
+    blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Noon."}]
+    replies = [completion("Noon."), {"role": "assistant", "content": blocks}, '{"type": "refund"}']
+    assert [score(ev.tool_calls(), each, []) for each in replies] == [1, 1, 1]

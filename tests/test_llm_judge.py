@@ -121,9 +121,10 @@ def test_an_example_that_lacks_a_variable_is_an_error_and_never_a_blank(model):
         {"input": {"q": 1}},
         {"input": {"q": 2}, "expected": 1},
     ]
-    first, second, third = run(examples, len, [judge("{input[q]} {expected}")]).evaluation_runs
+    prompt = "{input[q]} {expected} {output}"
+    first, second, third = run(examples, len, [judge(prompt)]).evaluation_runs
     assert "no key 'q'" in first.error and "no expected value" in second.error
-    assert (third.result.score, shown(model)) == (1, ["2 1"])
+    assert (third.result.score, shown(model)) == (1, ["2 1 1"])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ UNSUPPLIED = [("{input[questoin]}", "Did you mean 'question'"), ("{expected}", "
 
 @pytest.mark.parametrize(("prompt", "message"), UNSUPPLIED)
 def test_the_precheck_refuses_a_variable_that_no_example_supplies(model, prompt, message):
-    renamed = eb.as_evaluator(judge(prompt), name="renamed")
+    renamed = eb.as_evaluator(judge(prompt + "{output}"), name="renamed")
     lacking = eb.Example(input={"question": "a"})
     renamed.precheck([lacking, eb.Example(input={"questoin": "a"}, output=1)])
     with pytest.raises(eb.UsageError, match=message):
@@ -165,7 +166,7 @@ def test_the_precheck_refuses_a_variable_that_no_example_supplies(model, prompt,
 def test_a_variable_that_no_example_supplies_is_refused_before_any_task(model):
     calls = []
     with pytest.raises(eb.UsageError, match="Did you mean 'question'"):
-        run([{"input": {"question": "a"}}], calls.append, [judge("{input[questoin]}")])
+        run([{"input": {"question": "a"}}], calls.append, [judge("{input[questoin]} {output}")])
     assert (calls, eb.list_experiments()) == ([], [])
 
 
@@ -258,3 +259,18 @@ def test_a_ready_prompt_shows_the_output_and_is_in_the_manual(model, name):
     )
     assert "Azure" in shown(model)[0] and "The sky is blue." in shown(model)[0]
     assert PROMPTS[name] in (ROOT / "docs/judges.md").read_text()
+
+
+@pytest.mark.parametrize("blank", ["", " \n", {"answer": ""}, {"answer": "", "source": None}])
+def test_a_blank_expected_value_is_an_error_and_is_never_sent(model, blank):
+    model.respond = lambda body: completion(said("correct"))
+    examples = [{"input": "a", "expected": blank}, {"input": "b", "expected": 0}]
+    first, second = run(examples, str.upper, [judge("{output} {expected}")]).evaluation_runs
+    assert "never shown a blank" in first.error
+    assert (second.result.score, shown(model)) == (1, ["B 0"])
+
+
+def test_a_prompt_must_show_what_the_task_did():
+    with pytest.raises(eb.UsageError, match=r"neither \{output\} nor \{trace\}"):
+        judge("{input} {expected} {trace_id}")
+    assert judge("{trace}").kind == "LLM"

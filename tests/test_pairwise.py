@@ -174,3 +174,11 @@ def test_a_wrong_call_is_refused_before_any_question(model):
         with pytest.raises(eb.UsageError, match=message):
             pairwise(old, new, prompt, **options)
     assert model.requests == []
+
+
+def test_a_blank_expected_value_is_an_error(model):
+    model.respond = prefers_larger
+    examples = [{"input": 0, "expected": ""}, {"input": 1, "expected": 5}]
+    old, new = giving([1, 1], examples), giving([2, 2], examples)
+    found = pairwise(old, new, "{expected} {first} {second}")
+    assert [each.outcome for each in found.judgements] == ["error", "win"]

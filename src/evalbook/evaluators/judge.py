@@ -80,6 +80,11 @@ def _require_variables(template: Template) -> None:
     for option, names in (("output_key", OUTPUT_NAMES), ("expected_key", EXPECTED_NAMES)):
         if getattr(template.fields, option) is not None and not {*names} & {*template.names}:
             raise UsageError(f"{option} is given, but the prompt has no {{{names[0]}}}.")
+    if not {*OUTPUT_NAMES, "trace"} & {*template.names}:
+        raise UsageError(
+            "The prompt shows neither {output} nor {trace}, so the judge would not see what the "
+            "task did. Put one of them in it."
+        )
 
 
 def _scores(choices: Any, scale: Any) -> dict[str, float]:

@@ -88,7 +88,9 @@ class Template:
             value, place = _member(value, key, place), f"{place}[{key}]"
         if not variable.keys and variable.name not in ("metadata", "dataset_row", "example"):
             value = unwrapped(value)
-        if value is None and variable.name not in (*OUTPUT_NAMES, "first", "second"):
+        is_expected = variable.name in EXPECTED_NAMES or place.startswith("example[output]")
+        empty = _is_blank(value) if is_expected else value is None
+        if empty and variable.name not in (*OUTPUT_NAMES, "first", "second"):
             raise DataError(f"{variable.written} is empty, and a judge is never shown a blank.")
         return value
 
@@ -97,6 +99,11 @@ def example_value(example: Example, name: str) -> Any:
     if name == "example":
         return example
     return example.output if name in EXPECTED_NAMES else example[name]
+
+
+def _is_blank(value: Json) -> bool:
+    cells = value.values() if isinstance(value, dict) else [value]
+    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 
 def _part(found: re.Match[str], offered: Sequence[str]) -> str | Variable:

@@ -1,5 +1,6 @@
 """Compares the tool calls in an output with the expected ones."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from evalbook.records import EvaluationResult
 _CALL_TYPES = ("function", "function_call", "custom_tool_call", "tool_use", "tool_call")
 _ARGUMENTS = ("arguments", "input", "args")
 _HOLDERS = ("tool_calls", "function_call", "messages", "message", "output", "content")
+_TYPES_WITHOUT_CALLS = re.compile(
+    r"((in|out)put_)?(text|image|image_url|audio|file)|document|refusal|reasoning|\w*thinking"
+)
+_UNREAD_TYPE = re.compile(r"call|tool", re.IGNORECASE)
+_UNREAD_KEY = re.compile(r"^parts$|(tool|function).?(call|use|invocation)", re.IGNORECASE)
 
 
 class _Call(NamedTuple):
@@ -65,10 +71,19 @@ def tool_calls(
 
 
 def _calls_in_text(reply: str | None) -> list[_Call]:
+    value = parsed_if_json(reply)
     try:
-        return list(_calls(parsed_if_json(reply), "output"))
-    except DataError:  # The model answered in words.
-        return []
+        return list(_calls(value, "output"))
+    except DataError:
+        if _holds_reply(value):
+            raise
+        return []  # The model answered in words.
+
+
+def _holds_reply(value: Json) -> bool:
+    if isinstance(value, dict):
+        return value.get("role") in ("assistant", "model") or _holds_reply([*value.values()])
+    return isinstance(value, list) and any(map(_holds_reply, value))
 
 
 def _calls(value: Json, role: str) -> Iterator[_Call]:
@@ -85,19 +100,37 @@ def _calls(value: Json, role: str) -> Iterator[_Call]:
         ):
             yield _Call(name, _arguments(value, role))
         case dict() if value.keys() & {"role", "type", *_HOLDERS}:
+            if (
+                str(value.get("type")).endswith(("_result", "_output"))
+                or value.get("role") == "tool"
+            ):
+                return
             # Some frameworks list a message's calls in its content too.
             for holder in _HOLDERS:
                 inner = value.get(holder)
-                is_result = str(value.get("type")).endswith(("_result", "_output"))
-                if not isinstance(inner, list | dict) or is_result or value.get("role") == "tool":
+                if not isinstance(inner, list | dict):
                     continue
                 if holder == "content" and isinstance(inner, list):
                     inner = [block for block in inner if isinstance(block, dict)]
                 if found := list(_calls(inner, role)):
                     yield from found
-                    break
+                    return
+            if not _is_known(value):
+                raise _unreadable(value, role)
         case _:
             raise _unreadable(value, role)
+
+
+def _is_known(message: dict[str, Json]) -> bool:
+    """Whether a message or block in which no call was found can be trusted to hold none."""
+    kind = str(message.get("type", ""))
+    nested = [key for key, each in message.items() if each and isinstance(each, list | dict)]
+    unread = [key for key in nested if key not in _HOLDERS]
+    if _UNREAD_TYPE.search(kind) or any(map(_UNREAD_KEY.search, unread)):
+        return False
+    if message.keys() & _HOLDERS or _TYPES_WITHOUT_CALLS.fullmatch(kind):
+        return True
+    return "role" in message and not unread
 
 
 def _arguments(call: dict[str, Json], role: str) -> Json:
