@@ -207,6 +207,24 @@ def edited(home, monkeypatch):
     sys.modules.pop("settings", None)
 
 
+@pytest.mark.parametrize("module", ["__main__", "never_imported"])
+def test_a_class_is_followed_however_its_file_was_run(home, module, monkeypatch):
+    def task(greeting):
+        path = home / f"{greeting}.py"
+        path.write_text(
+            f"class Bot:\n    def reply(self): return {greeting!r}\n"
+            "def task(input): return Bot().reply()\n"
+        )
+        namespace = {"__name__": module}
+        exec(compile(path.read_text(), str(path), "exec"), namespace)
+        return namespace["task"]
+
+    monkeypatch.setitem(sys.modules, "__main__", os)  # As under `python -m cProfile`.
+    experiment = run(numbers(1), task("hello"))
+    with pytest.raises(eb.UsageError, match=r"function Bot\.reply"):
+        resume(experiment, task("goodbye"))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [

@@ -216,11 +216,17 @@ def is_users_object(value: object) -> bool:
         return (
             _is_users_file(value.__code__.co_filename) and value.__code__.co_filename != "<string>"
         )
-    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
-    if not isinstance(module, ModuleType):
+    if isinstance(value, type):
+        if value.__module__ == "__main__":  # Under a profiler or debugger, that module is theirs.
+            return True
+        if value.__module__ in sys.modules:
+            return is_users_object(sys.modules[value.__module__])
+        methods = (each for each in vars(value).values() if isinstance(each, FunctionType))
+        return any(map(is_users_object, methods))
+    if not isinstance(value, ModuleType):
         return False
-    filename = getattr(module, "__file__", None)
-    return _is_users_file(filename) if filename else module.__name__ == "__main__"
+    filename = getattr(value, "__file__", None)
+    return _is_users_file(filename) if filename else value.__name__ == "__main__"
 
 
 def _constant(value: object) -> str | None:
