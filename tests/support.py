@@ -12,13 +12,14 @@ import pytest
 import evalbook as eb
 
 ROOT = Path(__file__).parents[1]
+PUBLIC_DATA = Path(os.environ.get("EVALBOOK_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
 
 
 def public_data(name):
     """A path in the public data sets, which are not part of the repository."""
-    path = ROOT.parent / "shared" / "data" / name
+    path = PUBLIC_DATA / name
     if not path.exists():
-        pytest.skip(f"the public data {name} is not beside this checkout")
+        pytest.skip(f"the public data {name} is missing: see docs/development.md")
     return path
 
 
