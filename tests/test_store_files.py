@@ -13,7 +13,7 @@ from support import double, numbers, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.store import positions, schema, tables
+from evalbook.store import positions, schema, sql_versions, tables
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -129,6 +129,22 @@ def test_small_edits_store_little(home):
     assert [each.id for each in eb.create_dataset("d", rows)] == [row["id"] for row in rows]
     with closing(sqlite3.connect(home / "store.db")) as connection:
         assert connection.execute("SELECT count(*) FROM examples").fetchone() == (2003,)
+
+
+def test_a_bulk_import_leaves_the_indexes_as_they_were_even_if_it_fails(home, monkeypatch):
+    def indexes():
+        with closing(sqlite3.connect(home / "store.db")) as connection:
+            return set(connection.execute("SELECT sql FROM sqlite_master WHERE type = 'index'"))
+
+    small, before = eb.create_dataset("small", numbers(3)), indexes()
+    monkeypatch.setattr(sql_versions, "_BULK_ROWS", 100)
+    assert (len(eb.create_dataset("large", numbers(100))), indexes()) == (100, before)
+
+    fail = "CREATE TRIGGER fail AFTER INSERT ON examples BEGIN SELECT RAISE(FAIL, 'no room'); END"
+    execute(str(home / "store.db"), fail)
+    with pytest.raises(eb.EvalbookError, match="no room"):
+        eb.create_dataset("small", numbers(200))
+    assert (eb.get_dataset("small").version_id, indexes()) == (small.version_id, before)
 
 
 def old_positions(gap):

@@ -3,8 +3,9 @@
 import bisect
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from sqlalchemy import ColumnElement, Connection, and_, or_, select
+from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
 from evalbook.jsonable import decode, encode
 from evalbook.rows.clock import now
@@ -13,7 +14,9 @@ from evalbook.store import positions
 from evalbook.store.database import upsert
 from evalbook.store.protocol import PAGE_ROWS
 from evalbook.store.spool import Spool
-from evalbook.store.tables import examples, versions
+from evalbook.store.tables import examples, examples_by_id, versions
+
+_BULK_ROWS = 50_000
 
 
 def read_versions(
@@ -46,18 +49,39 @@ def add_version(
         old = _old_positions(connection, earlier[0], spool)
         new = positions.place(old)
         _retire(connection, earlier[0], old, new)
-        placed = zip(old, new, strict=True)
+        placed, new_rows = zip(old, new, strict=True), old.count(positions.NEW)
     else:
         placed = ((positions.NEW, positions.GAP * n) for n in range(1, version.size + 1))
+        new_rows = version.size
 
-    for page in spool.pages():
-        rows = [
-            _stored(version, position, example)
-            for example, (old_position, position) in zip(page, placed, strict=False)
-            if position != old_position
-        ]
-        upsert(connection, examples, rows)
+    with _bulk_load(connection, new_rows):
+        for page in spool.pages():
+            rows = [
+                _stored(version, position, example)
+                for example, (old_position, position) in zip(page, placed, strict=False)
+                if position != old_position
+            ]
+            upsert(connection, examples, rows)
     return version
+
+
+@contextmanager
+def _bulk_load(connection: Connection, new_rows: int) -> Iterator[None]:
+    """Ids come in no order, and SQLite adds those slowly to an index larger than its cache.
+
+    So when many of the rows are new, the index is made afresh. A rollback brings the old one back.
+    """
+    is_bulk = (
+        connection.dialect.name == "sqlite"
+        and new_rows >= _BULK_ROWS
+        and 4 * new_rows
+        > connection.execute(select(func.count()).select_from(examples)).scalar_one()
+    )
+    if is_bulk:
+        examples_by_id.drop(connection)
+    yield
+    if is_bulk:
+        examples_by_id.create(connection)
 
 
 def _stored(version: VersionRow, position: int, example: ExampleRow) -> tuple[object, ...]:

@@ -77,7 +77,7 @@ examples = Table(
     _required("output", Text),
     _required("columns", Text),
     PrimaryKeyConstraint("dataset_id", "position", "first_version"),
-    Index("examples_by_id", "dataset_id", "id").ddl_if(dialect="sqlite"),
+    examples_by_id := Index("examples_by_id", "dataset_id", "id").ddl_if(dialect="sqlite"),
     # PostgreSQL's usual index refuses text of more than 2,700 bytes.
     Index("examples_by_id_hash", "id", postgresql_using="hash").ddl_if(dialect="postgresql"),
 )
