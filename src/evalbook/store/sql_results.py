@@ -146,9 +146,13 @@ class SqlResults:
         stop: int,
     ) -> list[list[Any]]:
         query = query.where(_of(table, experiment_id), table.c.ordinal.between(start, stop - 1))
+        columns: list[list[Any]] = [[] for _ in query.selected_columns]
         with self.database.reading() as connection:
-            rows = connection.execute(query.order_by(*table.primary_key)).all()
-        return list(map(list, zip(*rows, strict=True))) or [[] for _ in query.selected_columns]
+            # A few rows at a time are freed before the garbage collector has to walk them.
+            for rows in connection.execute(query.order_by(*table.primary_key)).partitions(100):
+                for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+                    column += values
+        return columns
 
 
 def _of(table: Table, experiment_id: str) -> Any:
