@@ -92,6 +92,12 @@ def scale(turns):
             line += f" (time a run {ratio(figures, smaller) / 10 - 1:+.0%},"
             line += f" memory {ratio(figures, smaller, 'megabytes') - 1:+.0%})"
         print(line)
+    largest = results[-1]
+    print(
+        f"The largest: {middle(largest, 'stored_bytes') / sizes[-1]:.0f} bytes a run on disk;",
+        f"its summary takes {middle(largest, 'summary_seconds'):.1f} s",
+        f"and {middle(largest, 'summary_megabytes'):.0f} MB",
+    )
     (large,) = in_turn(turns, ("evalbook", {"runs": 5000, "output_bytes": 100_000}))
     print(f"5,000 outputs of 100 KB: {middle(large, 'megabytes'):.0f} MB")
 
@@ -111,6 +117,8 @@ def workers(turns):
         print(
             f"{title}, {each:.0f} ms of CPU a task: 2 workers are {ratio(alone, pair):.2f} times 1"
         )
+        (idle,) = in_turn(turns, ("evalbook", two | {"runs": 10_000, "concurrency": 100}))
+        print(f"{title}, 10,000 no-op runs on 2 workers: {10_000 / middle(idle):,.0f} runs/s")
 
 
 def start(turns):

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass
@@ -74,11 +75,11 @@ async def async_numeric(output, expected):
 
 
 @contextlib.contextmanager
-def timed(figures):
+def timed(figures, prefix=""):
     started = time.perf_counter()
     yield
-    figures["seconds"] = time.perf_counter() - started
-    figures["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    figures[f"{prefix}seconds"] = time.perf_counter() - started
+    figures[f"{prefix}megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def evalbook(work, figures):
@@ -102,7 +103,10 @@ def evalbook(work, figures):
                 executor=executor,
                 progress=False,
             )
-    return sum(metric.mean * metric.scored for metric in experiment.summary().metrics.values())
+    figures["stored_bytes"] = sum(path.stat().st_size for path in Path().glob("work.db*"))
+    with timed(figures, "summary_"):
+        metrics = experiment.summary().metrics.values()
+    return sum(metric.mean * metric.scored for metric in metrics)
 
 
 @contextlib.contextmanager
