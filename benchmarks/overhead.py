@@ -119,6 +119,9 @@ def workers(turns):
         )
         (idle,) = in_turn(turns, ("evalbook", two | {"runs": 10_000, "concurrency": 100}))
         print(f"{title}, 10,000 no-op runs on 2 workers: {10_000 / middle(idle):,.0f} runs/s")
+    many = {"executor": "dask2", "dask_threads": 50, "concurrency": 200}
+    (figures,) = in_turn(turns, ("evalbook", many | {"runs": 3000, "seconds": 0.1}))
+    print(f"Dask, a 100 ms task on 100 threads: {3000 / middle(figures):,.0f} of 1,000 runs/s")
 
 
 def start(turns):

@@ -28,6 +28,7 @@ class Work:
     output_bytes: int = 0
     loops: int = 0
     executor: str | None = None
+    dask_threads: int = 1
 
     def examples(self):
         for number in range(self.runs):
@@ -90,7 +91,7 @@ def evalbook(work, figures):
     with contextlib.ExitStack() as stack:
         executor = work.executor
         if executor and executor.startswith("dask"):
-            executor = stack.enter_context(dask_client(workers=int(executor[4:])))
+            executor = stack.enter_context(dask_client(int(executor[4:]), work.dask_threads))
             eb.run_experiment(
                 dataset, work.task(), dry_run=4, concurrency=4, executor=executor, progress=False
             )
@@ -110,13 +111,13 @@ def evalbook(work, figures):
 
 
 @contextlib.contextmanager
-def dask_client(workers):
+def dask_client(workers, threads):
     from distributed import Client, LocalCluster
 
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": quiet}
     with (
-        LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster,
+        LocalCluster(n_workers=workers, threads_per_worker=threads, **options) as cluster,
         Client(cluster) as client,
     ):
         yield client
