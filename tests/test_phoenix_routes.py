@@ -68,6 +68,14 @@ def post_model_call(http, trace_id):
     assert http.post("/traces", content=request.SerializeToString(), headers=PROTOBUF).is_success
 
 
+def test_an_examples_id_is_its_node_id_unless_it_was_given_one(http):
+    inputs = [{"q": "twice"}, {"q": "twice"}, {"q": "named"}]
+    dataset = data(upload(http, "create", inputs=inputs, example_ids=[None, None, "mine"]))
+    first, second, named = data(http.get(f"/datasets/{dataset['dataset_id']}/examples"))["examples"]
+    assert [first["id"], second["id"], named["id"]] == [first["node_id"], second["node_id"], "mine"]
+    assert first["id"] != second["id"]
+
+
 def test_an_experiment_completes_with_its_last_run_in_any_order(http):
     experiment = new_experiment(http, 6, repetitions=2)
     places = [(example, repetition) for example in range(6) for repetition in (1, 2)]

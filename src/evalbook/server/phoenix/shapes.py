@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from evalbook.jsonable import Json, canonical, decode
+from evalbook.jsonable import Json, decode
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.datasets import DatasetRow, ExampleRow, VersionRow, hash_text
+from evalbook.rows.datasets import DatasetRow, ExampleRow, VersionRow, hash_value
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunCounts, RunRow, SpanRow
 from evalbook.server.phoenix.ids import global_id, hashed_id, node_id
@@ -37,7 +37,7 @@ def version(row: VersionRow) -> Json:
 
 def example(dataset_id: str, row: ExampleRow) -> Json:
     node, input, span_id = node_id(dataset_id, row.id), decode(row.input), source_of(row)
-    is_derived = row.id.partition("-")[0] == hash_text(canonical(input))
+    is_derived = row.id.partition("-")[0] == hash_value(input)
     return {
         "id": node if is_derived else row.id,
         "node_id": node,
