@@ -86,6 +86,13 @@ def test_a_margin_forgives_a_small_sure_loss_and_refuses_a_possible_large_one():
     assert "too few examples" in reasons(new, baseline=old, margin={"score": 0.05})[0]
 
 
+def test_a_margin_that_could_never_fail_is_refused():
+    old, new = replayed([True] * 9), replayed([False] * 9)
+    with pytest.raises(eb.UsageError, match="from 0 to 1, so a margin of 5 could never fail"):
+        eb.check(new, baseline=old, margin={"score": 5})
+    assert eb.check(replayed([0] * 9), baseline=replayed([1] * 9), margin={"score": 5})
+
+
 def test_a_summary_evaluators_score_can_be_limited():
     experiment = replayed([1, 2], [], summary_evaluators={"sum": lambda outputs: sum(outputs)})
     assert eb.check(experiment, minimum={"sum": 3}) is None

@@ -157,6 +157,8 @@ def test_inconclusive_says_what_could_have_been_found():
     assert found.detectable == pytest.approx(2.801585 * (variance / 100) ** 0.5)
     assert found.examples_needed == 984
     assert "about 0.125; the observed +0.040 would need about 980" in str(comparison)
+    tiny = eb.compare(replayed([1, 0, 0]), replayed([0, 1, 1]))
+    assert "3 examples cannot be relied on to find a change of any size" in str(tiny)
 
 
 def test_peoples_labels_decide_only_when_named():

@@ -9,7 +9,8 @@ import numpy as np
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference, Gap, gain
 from evalbook.analysis.metrics import COST, grid_of, never_scored
-from evalbook.analysis.results import Flags, Results, example_means
+from evalbook.analysis.results import Flags, Results, ScoreGrid, example_means
+from evalbook.errors import UsageError
 from evalbook.records import ExperimentStatus
 from evalbook.stats.tests import least_p
 from evalbook.store.liveness import status_of
@@ -52,8 +53,22 @@ def examine(results: Results, limits: Limits, comparison: Comparison | None) -> 
     findings += (_limit(results, *each, "minimum") for each in limits.minimum.items())
     findings += (_limit(results, *each, "maximum") for each in limits.maximum.items())
     if comparison:
+        for name, margin in limits.margin.items():
+            _require_reachable(name, margin, grid_of(results, name))
         findings += _against_baseline(comparison, limits.margin)
     return findings
+
+
+def _require_reachable(name: str, margin: float, grid: ScoreGrid | None) -> None:
+    if grid is None or not grid.has_scores:
+        return
+    gives_bools = set(grid.label[grid.scored]) <= {"True", "False"}
+    low, high = grid.evaluator.bounds or ((0, 1) if gives_bools else (-math.inf, math.inf))
+    if margin >= high - low:
+        raise UsageError(
+            f"{name!r} runs from {low:g} to {high:g}, so a margin of {margin:g} could never fail. "
+            f"A margin is in the metric's own units: five points in 100 is {(high - low) / 20:g}."
+        )
 
 
 def _sound(name: str, passed: bool, message: str) -> Finding:

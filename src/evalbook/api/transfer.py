@@ -51,8 +51,10 @@ def may_show_answers(layout: Layout) -> bool:
 def _log_roles(layout: Layout, options: SourceOptions) -> None:
     log, message = logging.getLogger("evalbook"), f"Columns were given these roles. {layout}."
     if may_show_answers(layout):
-        hint = "The task will see every input column: to keep an answer from it, pass output_keys."
-        log.warning(f"{message} {hint}")
+        log.warning(
+            f"{message} The task will see every input column. To keep an answer from it, name "
+            "that with create_dataset's output_keys, or `evalbook datasets import --output`."
+        )
     elif options.input_keys is None and layout.shape != "export":
         log.info(message)
 

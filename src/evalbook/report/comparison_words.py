@@ -11,6 +11,7 @@ from evalbook.analysis.groups import SliceName
 from evalbook.analysis.metrics import COST, LATENCY, SUCCEEDED
 from evalbook.records import Usage
 from evalbook.report import words
+from evalbook.stats.means import MCNEMAR
 
 MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3
@@ -220,10 +221,11 @@ def _reach(name: str, found: Difference) -> Iterator[str]:
     elif found.too_small:
         yield f"only {words.count(changed, 'example')} changed, which is too few to tell"
     if found.detectable:
-        reach = (
-            f"{words.count(found.n, 'example')} can find a change of about "
-            f"{amount(name, found.detectable)}"
-        )
+        reach = words.count(found.n, "example")
+        if found.method == MCNEMAR and found.detectable >= 1:
+            reach += " cannot be relied on to find a change of any size"
+        else:
+            reach += f" can find a change of about {amount(name, found.detectable)}"
         if found.examples_needed:
             about = max(found.n + 1, int(float(f"{found.examples_needed:.2g}")))
             reach += f"; the observed {_change(name, found.difference)} would need about {about:,}"

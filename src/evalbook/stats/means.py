@@ -13,6 +13,7 @@ from evalbook.stats.tests import least_p, sign_test, t_test
 Values: TypeAlias = NDArray[np.float64]
 
 POWER = 0.8
+MCNEMAR = "exact McNemar"
 # Averaging the same scores in another order changes the last digits, and that is no difference.
 _ROUNDING = 1e-12
 
@@ -77,7 +78,7 @@ def paired_test(
     if units == n and is_binary(baseline) and is_binary(candidate):
         gains, losses = int((each > 0).sum()), int((each < 0).sum())
         interval, p_value = tango(gains, losses, n, alpha), sign_test(gains, losses)
-        method = "exact McNemar"
+        method = MCNEMAR
     elif error:
         interval = student(mean, error, units - 1, alpha)
         p_value = max(p_value, t_test(mean, error, units - 1))
