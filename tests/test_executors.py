@@ -1,15 +1,24 @@
 """Processes and Dask change where calls run, and nothing else."""
 
 import asyncio
+import collections
+import contextlib
+import functools
+import importlib
 import os
+import re
 import signal
+import subprocess
+import sys
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import dask
 import httpx
 import openai
+import psutil
 import pytest
 import uvloop
 from distributed import Client, LocalCluster
@@ -18,7 +27,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from support import completion, numbers, only_run, outputs, run
+from support import completion, numbers, only_run, outputs, run, wait_until
 
 import evalbook as eb
 
@@ -148,6 +157,78 @@ def test_a_scheduler_is_reached_by_address_with_code_that_its_workers_cannot_imp
     eb.create_dataset("d", numbers(3))
     cli("run", "only_here.py:task", "--dataset", "d", "--executor", cluster.scheduler.address)
     assert outputs(eb.get_experiment("task")) == [0, 3, 6]
+
+
+@pytest.fixture
+def bot(far, home, monkeypatch):
+    """Writes and imports a module that the workers can import too."""
+    name = f"bot_{uuid.uuid4().hex}"
+    monkeypatch.syspath_prepend(home)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    if isinstance(client := far["executor"], Client):
+        client.run(exec, f"import sys; sys.path.append({str(home)!r})")
+
+    def write(source):
+        (home / f"{name}.py").write_text(source)
+        sys.modules.pop(name, None)
+        return importlib.import_module(name)
+
+    return write
+
+
+def test_workers_run_the_code_and_settings_that_this_process_has(far, bot):
+    source = "FACTOR = 2\ndef task(input):\n    return input * FACTOR"
+    assert outputs(run(numbers(3), bot(source).task, **far)) == [0, 2, 4]
+    edited = bot(f"{source} + 1")
+    assert outputs(run(numbers(3), edited.task, **far)) == [1, 3, 5]
+    edited.FACTOR = 10
+    assert outputs(run(numbers(3), edited.task, **far)) == [1, 11, 21]
+
+
+def test_a_traceback_from_a_worker_shows_the_line(far):
+    assert "1 / input" in only_run(run(numbers(1), lambda input: 1 / input, **far)).traceback
+
+
+def test_a_setting_that_cannot_reach_the_workers_is_refused_by_name(far, bot):
+    module = bot(
+        "import threading\nFACTOR, guard = 2, threading.Lock()\n"
+        "def task(input):\n    with guard:\n        return input * FACTOR"
+    )
+    Pair = collections.namedtuple("Pair", "first second")  # Library code that is sent by value.
+    assert outputs(run(numbers(2), lambda n: Pair(module.task(n), 0).first, **far)) == [0, 2]
+    module.FACTOR = 10
+    with pytest.raises(eb.UsageError, match=r"another constant FACTOR.*'guard', of type lock"):
+        run(numbers(2), module.task, **far)
+
+
+def test_a_cached_function_goes_along_and_keeps_its_cache_on_the_worker(far):
+    @functools.cache
+    def connection():
+        return threading.Lock(), uuid.uuid4().hex
+
+    connection()
+    made = outputs(run(numbers(12), lambda input: [os.getpid(), connection()[1]], **far))
+    assert len({tuple(each) for each in made}) == len({pid for pid, _ in made})
+
+
+def test_an_evaluator_that_kills_its_worker_takes_no_other_with_it(far):
+    evaluators = {"before": lambda output: 1, "killer": lambda output: os._exit(1)}
+    scored = only_run(run(numbers(1), abs, evaluators, **far)).evaluations
+    assert (scored["before"].error, "killed its worker" in scored["killer"].error) == (None, True)
+
+
+def test_a_timeout_ends_a_process_that_holds_the_gil_and_the_programs_it_started(home):
+    def task(input):
+        if input == 0:
+            (home / "pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            re.match(r"(a+)+$", "a" * 60 + "b")
+
+    experiment = run(numbers(2), task, executor="processes", timeout=0.5)
+    errors = [each.error for each in experiment.runs.values()]
+    assert errors == ["TimeoutError: timed out after 0.5 s", None]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        program = psutil.Process(int((home / "pid").read_text()))
+        wait_until(lambda: program.status() == psutil.STATUS_ZOMBIE, seconds=10)
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ import re
 import string
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from evalbook.binding import syntax
@@ -30,11 +30,15 @@ _MAX_PARTS = 5000
 _SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, date, timedelta, type(None))
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), _OWN_FOLDER + "/", "<frozen")
+# These also hold for code that another machine sent.
+_LIBRARY_MARKS = ("site-packages", "dist-packages", f"/lib/python{sysconfig.get_python_version()}/")
 
 
-def fingerprint(function: object) -> dict[str, str]:
+def fingerprint(
+    function: object, describe: Callable[[CodeType], str] = syntax.describe
+) -> dict[str, str]:
     """`function HASH` or `constant HASH` by each name that it uses. Its own name is empty."""
-    walk = _Walk()
+    walk = _Walk(describe)
     walk.callable("", function)
     walk.finish()
     return {
@@ -60,7 +64,8 @@ def steady_parts(before: dict[str, str], after: dict[str, str]) -> dict[str, str
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, describe: Callable[[CodeType], str]) -> None:
+        self._describe = describe
         self.parts: dict[str, set[tuple[str, str]]] = {}
         self._seen: dict[int, object] = {}  # Holds each object, so that its id stays its own.
         self._names_in_code: set[str] = set()
@@ -97,7 +102,7 @@ class _Walk:
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__
         if _is_users_file(code.co_filename):
-            self._note("function", name, syntax.describe(code))
+            self._note("function", name, self._describe(code))
             self._globals(function)
         else:  # A library's code is not followed, but the settings given to it are.
             self._note("function", name, code.co_qualname)
@@ -206,7 +211,7 @@ def _is_helper(value: object) -> bool:
 
 
 def _is_users_file(filename: str) -> bool:
-    installed = "site-packages" in filename or "dist-packages" in filename
+    installed = any(mark in filename for mark in _LIBRARY_MARKS)
     return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 

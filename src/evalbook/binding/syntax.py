@@ -18,7 +18,7 @@ def describe(code: CodeType) -> str:
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))
     definition = _find_definition(code, source)
-    return _from_source(definition) if definition else _from_instructions(code)
+    return _from_source(definition) if definition else instructions_of(code)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -88,7 +88,7 @@ def _from_source(definition: _Definition) -> str:
     return ast.unparse(definition)
 
 
-def _from_instructions(code: CodeType) -> str:
+def instructions_of(code: CodeType) -> str:
     lines = []
     for part in nested_code(code):
         instructions = [each for each in dis.get_instructions(part) if each.opname != "NOP"]

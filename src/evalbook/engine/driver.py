@@ -25,6 +25,8 @@ from evalbook.errors import StoreError
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.tracing.providers import connect
 
+_QUIET_SECONDS = 10
+
 
 @dataclass(slots=True)
 class Session:
@@ -56,8 +58,12 @@ async def drive(session: Session, stop: Stop, threads: Threads) -> None:
 
 async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
     opening: asyncio.Future[Any] = background.run(open_pool, session.plan.steps, session.options)
-    await asyncio.wait([opening, stop.requested], return_when="FIRST_COMPLETED")
+    either = [opening, stop.requested]
+    if not (await asyncio.wait(either, timeout=_QUIET_SECONDS, return_when="FIRST_COMPLETED"))[0]:
+        session.log.warning("Waiting for a worker to start and load the code.")
+        await asyncio.wait(either, return_when="FIRST_COMPLETED")
     if not opening.done():  # As when a cluster has no workers yet.
+        opening.add_done_callback(lambda late: late.exception() or late.result().close())
         raise asyncio.CancelledError
     pool: Pool = opening.result()
     if session.options.executor == "processes" and pool.slots < session.options.concurrency:
@@ -92,7 +98,9 @@ class _Driver:
             else lambda span: writer.put(spans=[span]),
             may_go_on=lambda: gate.is_open() and not stop.abandoned.done(),
         )
-        self._place = RemotePlace(pool, background, gate, stop) if pool else self._local
+        self._place = (
+            RemotePlace(pool, background, gate, stop, options.timeout) if pool else self._local
+        )
         self._in_flight: dict[int, asyncio.Task[None]] = {}
         self._vacancy = asyncio.Event()
         self._unfinished = 0

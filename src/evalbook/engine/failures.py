@@ -39,6 +39,10 @@ class Failure:
         return f"{self.kind}: {self.message}" if self.message else self.kind
 
     @classmethod
+    def timed_out(cls, seconds: float) -> "Failure":
+        return cls("TimeoutError", f"timed out after {seconds:g} s")
+
+    @classmethod
     def of(cls, error: BaseException) -> "Failure":
         described = traceback.TracebackException.from_exception(error)
         described.stack[:] = itertools.dropwhile(

@@ -62,7 +62,7 @@ class LocalPlace:
             await asyncio.wait([running], timeout=self._timeout)
             if running.done():
                 return running.result()
-            return call.failed(Failure("TimeoutError", f"timed out after {self._timeout:g} s"))
+            return call.failed(Failure.timed_out(self._timeout))
         finally:
             running.cancel()
 

@@ -6,7 +6,7 @@ from typing import Any
 import distributed
 
 from evalbook.engine.remote.pool import WorkerDied
-from evalbook.engine.remote.site import NO_REQUESTS, serve_batch
+from evalbook.engine.remote.site import NO_REQUESTS, serve_batch, try_loading
 from evalbook.errors import EvalbookError, UsageError
 
 _COUNT_WORKERS_EVERY_SECONDS = 2
@@ -21,6 +21,10 @@ class DaskPool:
         self._count_workers()
 
     def load(self, parcel: bytes) -> None:
+        # Each worker is asked, since each may have imported the user's modules at another time.
+        for answer in self._client.run(try_loading, parcel, on_error="ignore").values():
+            if answer:
+                raise answer
         # Unlike scattered data, a task's result is made again if its worker dies.
         self._parcel = self._client.submit(bytes, parcel, pure=False)
         self.serve(NO_REQUESTS)

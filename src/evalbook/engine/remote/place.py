@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from evalbook.binding.steps import Step
@@ -12,7 +12,7 @@ from evalbook.engine.failures import Failure
 from evalbook.engine.gate import Gate
 from evalbook.engine.options import Options
 from evalbook.engine.remote.parcel import pack
-from evalbook.engine.remote.pool import Pool, WorkerDied
+from evalbook.engine.remote.pool import Pool, WorkerDied, WorkerHung
 from evalbook.engine.remote.processes import ProcessPool
 from evalbook.engine.remote.site import CannotLoad, Request
 from evalbook.engine.stop import Stop
@@ -39,16 +39,22 @@ def open_pool(steps: Sequence[Step], options: Options) -> Pool:
     try:
         try:
             pool.load(parcel)
-        except CannotLoad:
-            pool.load(pack(*settings, by_value=True))
-    except BaseException as error:
+        except CannotLoad as refusal:
+            _load_by_value(pool, refusal, lambda: pack(*settings, by_value=True))
+    except BaseException:
         pool.close()
-        if isinstance(error, CannotLoad):
-            raise UsageError(
-                f"The workers cannot load the code: {error}. Install there what it imports."
-            ) from None
         raise
     return pool
+
+
+def _load_by_value(pool: Pool, refusal: CannotLoad, pack_whole: Callable[[], bytes]) -> None:
+    """Send the user's modules along, since the workers' own copies will not do."""
+    try:
+        pool.load(pack_whole())
+    except CannotLoad as error:
+        raise UsageError(f"{error} Install on the workers what the code imports.") from None
+    except UsageError as error:
+        raise UsageError(f"{refusal} {error}") from None
 
 
 class _Waiting(NamedTuple):
@@ -57,7 +63,10 @@ class _Waiting(NamedTuple):
 
 
 class RemotePlace:
-    def __init__(self, pool: Pool, threads: Threads, gate: Gate, stop: Stop) -> None:
+    def __init__(
+        self, pool: Pool, threads: Threads, gate: Gate, stop: Stop, timeout: float | None
+    ) -> None:
+        self._timeout = timeout
         self._pool, self._threads, self._gate, self._stop = pool, threads, gate, stop
         self._waiting: deque[_Waiting] = deque()
         self._suspects: deque[_Waiting] = deque()
@@ -85,10 +94,11 @@ class RemotePlace:
         if self._waiting and not self._gate.is_open():
             self._send_after(0.01)
         elif self._suspects or self._on_trial:
-            # With nothing else out, a second death can only be this request's doing.
+            # With nothing else out, a second death can only be this call's doing.
             if not self._sending:
                 self._on_trial = True
-                self._dispatch([self._suspects.popleft()])
+                request, reply = self._suspects.popleft()
+                self._dispatch([_Waiting(request._replace(steps=request.steps[:1]), reply)])
         else:
             while self._waiting and len(self._sending) < self._pool.slots:
                 self._dispatch(self._next_batch())
@@ -122,11 +132,7 @@ class RemotePlace:
         try:
             replies = pickle.loads(await self._threads.run(self._pool.serve, requests))
         except WorkerDied as death:
-            if self._on_trial:
-                failure = Failure("WorkerDied", f"the call killed its worker: {death}")
-                _answer(batch[0], [Attempt(batch[0].request.span_id, started, now(), [], failure)])
-            else:
-                self._suspects += batch
+            self._blame(batch, death, started)
         except Exception as error:
             self._stop.request("error", error)
             for each in batch:
@@ -138,6 +144,18 @@ class RemotePlace:
             del self._sending[id(batch)]
             self._on_trial = False
             self._send_after(0)
+
+    def _blame(self, batch: list[_Waiting], death: WorkerDied, started: int) -> None:
+        request = batch[0].request
+        is_alone = len(batch) == len(request.steps) == 1
+        if is_alone and isinstance(death, WorkerHung) and self._timeout:
+            failure = Failure.timed_out(self._timeout)
+        elif self._on_trial:
+            failure = Failure("WorkerDied", f"the call killed its worker: {death}")
+        else:
+            self._suspects += batch
+            return
+        _answer(batch[0], [Attempt(request.span_id, started, now(), [], failure)])
 
     def _receive(self, waiting: _Waiting, attempts: list[Attempt]) -> None:
         if not attempts:

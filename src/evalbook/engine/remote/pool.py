@@ -7,6 +7,10 @@ class WorkerDied(Exception):
     """The process that had a batch ended before it answered."""
 
 
+class WorkerHung(WorkerDied):
+    """It was ended because a call had run past its timeout and would not yield."""
+
+
 class Pool(Protocol):
     """Its methods block, and are called from several threads."""
 

@@ -8,14 +8,17 @@ import contextlib
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
 from typing import IO, Any
 
-from evalbook.engine.remote.pool import WorkerDied
+from evalbook.engine.remote.pool import WorkerDied, WorkerHung
 from evalbook.engine.remote.site import NO_REQUESTS, CannotLoad, has_hung_calls, serve_batch
 
+_IS_POSIX = os.name == "posix"
+_MAX_ALARM_SECONDS = 100_000_000
 _CHILD = (
     f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve_parent; serve_parent()"
 )
@@ -23,7 +26,7 @@ _CHILD = (
 
 class ProcessPool:
     def __init__(self, concurrency: int) -> None:
-        self.slots = min(concurrency, os.cpu_count() or 1)
+        self.slots = min(concurrency, _usable_cores())
         self._parcel = b""
         self._closed = False
         self._children: set[_Child] = set()
@@ -36,7 +39,7 @@ class ProcessPool:
         try:
             self.serve(NO_REQUESTS)
         except WorkerDied as death:
-            raise CannotLoad(str(death)) from None
+            raise CannotLoad(f"A worker cannot load the code: {death}.") from None
 
     def serve(self, requests: bytes) -> bytes:
         child, is_fit = self._idle.get(), False
@@ -85,8 +88,9 @@ class _Child:
             self._parcel = parcel
             return pickle.load(self._output)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            self._process.kill()
-            raise WorkerDied(f"its process ended with code {self._process.wait()}") from None
+            code = self._kill()
+            kind = WorkerHung if _IS_POSIX and code == -signal.SIGALRM else WorkerDied
+            raise kind(f"its process ended with code {code}") from None
         finally:
             self.is_busy = False
 
@@ -96,11 +100,17 @@ class _Child:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 self._input.close()
                 self._process.wait(5)
-        self._process.kill()
-        self._process.wait()
+        self._kill()
         for pipe in (self._input, self._output):
             with contextlib.suppress(OSError):
                 pipe.close()
+
+    def _kill(self) -> int:
+        if _IS_POSIX and self._process.returncode is None:
+            with contextlib.suppress(OSError):  # The programs that its call started go too.
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        return self._process.wait()
 
 
 def serve_parent() -> None:
@@ -124,12 +134,24 @@ def serve_parent() -> None:
         parcel = order[0] or parcel
         is_busy.set()
         try:
-            reply: object = serve_batch(parcel, order[1])
+            reply: object = serve_batch(parcel, order[1], _set_alarm)
         except CannotLoad as error:
             reply = error
+        _set_alarm(0)
         is_busy.clear()
         # A call that timed out is still computing, and only the end of this process stops it.
         _send(replies, (reply, not has_hung_calls()))
+
+
+def _set_alarm(seconds: float) -> None:
+    """The signal ends this process even if a call holds the GIL, as a runaway regex does."""
+    if _IS_POSIX:
+        signal.setitimer(signal.ITIMER_REAL, min(seconds, _MAX_ALARM_SECONDS))
+
+
+def _usable_cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
