@@ -29,6 +29,13 @@ def pandalm():
     return [verdicts[each["idx"]] for each in items], [max(each, key=each.count) for each in votes]
 
 
+def test_a_label_matches_the_judges_in_any_case():
+    experiment = judged([(1, "right"), (0, "wrong"), (1, "right")])
+    label_all(experiment, ["Right", "wrong", "RIGHT "])
+    found = eb.agreement(experiment, "judge", "human")
+    assert (found.accuracy, found.corrected_mean) == (1, pytest.approx(2 / 3))
+
+
 def test_pandalms_judge_measures_as_published():
     verdicts, majority = pandalm()
     experiment = judged([(float(each == 1), str(each)) for each in verdicts])

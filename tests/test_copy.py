@@ -65,6 +65,11 @@ def test_an_interrupted_copy_says_so_and_completes(cli, monkeypatch):
     assert runs_in(ran, "b.db") == runs_in(ran)
 
 
+def test_a_copy_to_a_data_file_points_to_export(cli, home):
+    refused = cli("copy", run(numbers(1), double).id, "out.csv", code=2)
+    assert ("experiments export" in refused.output, (home / "out.csv").exists()) == (True, False)
+
+
 def test_new_scores_arrive_and_the_copys_labels_stay(cli):
     ran = run(numbers(2), double, {"m": lambda output: eb.EvaluationResult(1, name="old")})
     cli("copy", ran.id, "b.db")

@@ -274,3 +274,8 @@ def test_a_prompt_must_show_what_the_task_did():
     with pytest.raises(eb.UsageError, match=r"neither \{output\} nor \{trace\}"):
         judge("{input} {expected} {trace_id}")
     assert judge("{trace}").kind == "LLM"
+
+
+def test_a_clients_class_is_refused():
+    with pytest.raises(eb.UsageError, match=r"llm=OpenAI\(\)"):
+        llm_judge("{output}", model="m", scale=(1, 5), llm=openai.OpenAI)

@@ -1,7 +1,7 @@
 """Sets a judge's verdicts beside people's labels on the same runs."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +44,7 @@ def measure_agreement(
     judge, human = _metric(results, judge_name), _metric(results, human_name)
     if judge_name == human_name:
         raise UsageError(f"judge and human are both {judge_name!r}. Name two metrics.")
+    human = _spelt_as(judge, human)
     both = judge.scored & human.scored
     if not both.any():
         raise UsageError(
@@ -101,6 +102,16 @@ def _metric(results: Results, name: str) -> ScoreGrid:
             f"{results.record.name!r} has no metric {name!r}. {suggest(str(name), results.metrics)}"
         )
     return results.metrics[name]
+
+
+def _spelt_as(judge: ScoreGrid, human: ScoreGrid) -> ScoreGrid:
+    """A label that is one of the judge's but for case or outer spaces is that label."""
+    verdicts = set(judge.label[judge.scored]) - {None}
+    spellings = {verdict.strip().casefold(): verdict for verdict in sorted(verdicts)}
+    labels = human.label.copy()
+    for label in set(human.label[human.scored]) - verdicts - {None}:
+        labels[human.label == label] = spellings.get(label.strip().casefold(), label)
+    return replace(human, label=labels)
 
 
 def _mean_by_example(scores: Floats) -> float | None:

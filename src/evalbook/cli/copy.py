@@ -5,7 +5,9 @@ import click
 from evalbook.api.client import Client, location_of, store_of
 from evalbook.api.experiments import find_experiment
 from evalbook.cli.common import client_option, json_option, say, show_json
+from evalbook.errors import UsageError
 from evalbook.report import words
+from evalbook.report.exports.files import SUFFIXES
 from evalbook.store.copying import copy_experiment
 
 
@@ -19,6 +21,11 @@ def copy(experiment: str, location: str, client: str | None, as_json: bool) -> N
 
     Copying again brings only what is new, and never replaces newer results.
     """
+    if location.lower().endswith(SUFFIXES):
+        raise UsageError(
+            f"A copy goes to a store, such as team.db. To write {location}, use "
+            "`evalbook experiments export`."
+        )
     target = Client(location)
     source, record = find_experiment(experiment, client)
     copied = copy_experiment(store_of(source), store_of(target), record)

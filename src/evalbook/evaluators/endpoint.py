@@ -28,6 +28,8 @@ def require_model(model: object) -> None:
 
 def require_client(llm: object, purpose: str) -> None:
     require_extra("openai", purpose, "openai")
+    if isinstance(llm, type):
+        raise UsageError(f"llm must be a client, not its class. Write llm={llm.__name__}().")
     if llm is not None and not any(hasattr(llm, part) for part in ("chat", "embeddings")):
         raise UsageError(
             f"llm must be an OpenAI client, such as openai.OpenAI(base_url=...), "
