@@ -185,6 +185,35 @@ def test_workers_run_the_code_and_settings_that_this_process_has(far, bot):
     assert outputs(run(numbers(3), edited.task, **far)) == [1, 11, 21]
 
 
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        ("class C: n = 0\nc = C()\nread = lambda: c.n", "c.n = 1"),
+        ("tools = {}\nread = lambda: len(tools)", "tools['a'] = lambda: 0"),
+        ("texts = [''] * 30_000\nread = lambda: len(texts) - 30_000", "texts.append('')"),
+        ("import numpy\nw = numpy.zeros(2)\nread = lambda: w.sum()", "w[0] = 1"),
+    ],
+)
+def test_workers_see_changes_inside_objects_and_data(far, bot, source, change):
+    module = bot(f"{source}\ndef task(input):\n    return read()")
+    exec(change, vars(module))
+    assert outputs(run(numbers(1), module.task, **far)) == [1]
+
+
+def test_state_is_no_reason_to_refuse_and_a_doubt_is_a_warning(far, bot, log):
+    module = bot(
+        "import threading\ncalls, guard, client = 0, threading.Lock(), None\n"
+        "def task(input):\n    global calls\n    with guard:\n        calls += 1\n"
+        "    return client is None"
+    )
+    module.task(0)
+    options = far | {"concurrency": 1, "logger": log}
+    assert (outputs(run(numbers(1), module.task, **options)), log.warnings) == ([True], [])
+    module.client = threading.Lock()
+    run(numbers(1), module.task, **options)
+    assert "'client' is not the same" in log.warnings[0]
+
+
 def test_a_traceback_from_a_worker_shows_the_line(far):
     assert "1 / input" in only_run(run(numbers(1), lambda input: 1 / input, **far)).traceback
 
@@ -197,7 +226,7 @@ def test_a_setting_that_cannot_reach_the_workers_is_refused_by_name(far, bot):
     Pair = collections.namedtuple("Pair", "first second")  # Library code that is sent by value.
     assert outputs(run(numbers(2), lambda n: Pair(module.task(n), 0).first, **far)) == [0, 2]
     module.FACTOR = 10
-    with pytest.raises(eb.UsageError, match=r"another constant FACTOR.*'guard', of type lock"):
+    with pytest.raises(eb.UsageError, match=r"'FACTOR' is not the same.*'guard', of type lock"):
         run(numbers(2), module.task, **far)
 
 

@@ -11,11 +11,11 @@ import re
 import string
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from evalbook.binding import syntax
@@ -30,21 +30,11 @@ _MAX_PARTS = 5000
 _SCALARS = (str, bytes, int, float, Decimal, PurePath, enum.Enum, date, timedelta, type(None))
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), _OWN_FOLDER + "/", "<frozen")
-# These also hold for code that another machine sent.
-_LIBRARY_MARKS = ("site-packages", "dist-packages", f"/lib/python{sysconfig.get_python_version()}/")
 
 
-def fingerprint(
-    function: object, describe: Callable[[CodeType], str] = syntax.describe
-) -> dict[str, str]:
+def fingerprint(function: object) -> dict[str, str]:
     """`function HASH` or `constant HASH` by each name that it uses. Its own name is empty."""
-    walk = _Walk(describe)
-    walk.callable("", function)
-    walk.finish()
-    return {
-        name: f"{max(kind for kind, _ in texts)} {hash_text(ascii(sorted(texts)))}"
-        for name, texts in walk.parts.items()
-    }
+    return Walk().through(function)
 
 
 def changed_parts(before: dict[str, str], after: dict[str, str]) -> list[str]:
@@ -63,15 +53,32 @@ def steady_parts(before: dict[str, str], after: dict[str, str]) -> dict[str, str
     }
 
 
-class _Walk:
-    def __init__(self, describe: Callable[[CodeType], str]) -> None:
-        self._describe = describe
+class Walk:
+    """Visits what one function uses, as far as the user's own code reaches."""
+
+    def __init__(self) -> None:
         self.parts: dict[str, set[tuple[str, str]]] = {}
         self._seen: dict[int, object] = {}  # Holds each object, so that its id stays its own.
         self._names_in_code: set[str] = set()
         self._command_lines: dict[str, argparse.Namespace] = {}
 
-    def finish(self) -> None:
+    def through(self, function: object) -> dict[str, str]:
+        self.callable("", function)
+        self._read_command_lines()
+        return {
+            name: f"{max(kind for kind, _ in texts)} {hash_text(ascii(sorted(texts)))}"
+            for name, texts in self.parts.items()
+        }
+
+    def _is_users(self, value: object) -> bool:
+        return is_users_object(value)
+
+    def _describe(self, function: FunctionType) -> str | None:
+        """`None` for a library's function."""
+        code = function.__code__
+        return syntax.describe(code) if _is_users_file(code.co_filename) else None
+
+    def _read_command_lines(self) -> None:
         """Of a script's flags, only those that the code reads count: another may be --resume."""
         reads_all = "vars" in self._names_in_code
         for name, flags in list(self._command_lines.items()):
@@ -100,12 +107,11 @@ class _Walk:
             self._note("function", name, getattr(value, "__qualname__", type(value).__name__))
 
     def _function(self, name: str, function: FunctionType) -> None:
-        code = function.__code__
-        if _is_users_file(code.co_filename):
-            self._note("function", name, self._describe(code))
+        if description := self._describe(function):
+            self._note("function", name, description)
             self._globals(function)
         else:  # A library's code is not followed, but the settings given to it are.
-            self._note("function", name, code.co_qualname)
+            self._note("function", name, function.__code__.co_qualname)
         if wrapped := getattr(function, "__wrapped__", None):
             self.callable(name, wrapped)
         self._named(_enclosed(function))
@@ -123,7 +129,7 @@ class _Walk:
                     module = None
                     continue
                 value = scope.get(step.argval)
-                module = value if isinstance(value, ModuleType) and is_users_object(value) else None
+                module = value if isinstance(value, ModuleType) and self._is_users(value) else None
                 if step.argval in scope:
                     self._value(path, value)
 
@@ -144,7 +150,7 @@ class _Walk:
             self._class(value)
         elif isinstance(value, argparse.Namespace):
             self._command_lines[name] = value
-        elif is_users_object(type(value)) or isinstance(value, SimpleNamespace):
+        elif self._is_users(type(value)) or isinstance(value, SimpleNamespace):
             self._instance(name, value)
         elif isinstance(value, dict | list | tuple):
             self._tools(name, value)
@@ -166,13 +172,13 @@ class _Walk:
 
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if is_users_object(base) and self._first_visit(base):
+            if self._is_users(base) and self._first_visit(base):
                 for name, member in list(vars(base).items()):
                     if isinstance(member, staticmethod | classmethod):
                         member = member.__func__
                     elif isinstance(member, property):
                         member = member.fget
-                    if not name.startswith("__") or is_users_object(member):
+                    if not name.startswith("__") or self._is_users(member):
                         self._value(f"{base.__name__}.{name}", member)
                 if fields := getattr(base, "model_fields", None):  # pydantic keeps them apart.
                     schema = [
@@ -211,7 +217,7 @@ def _is_helper(value: object) -> bool:
 
 
 def _is_users_file(filename: str) -> bool:
-    installed = any(mark in filename for mark in _LIBRARY_MARKS)
+    installed = "site-packages" in filename or "dist-packages" in filename
     return not installed and not filename.startswith(_LIBRARY_FOLDERS)
 
 

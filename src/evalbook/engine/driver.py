@@ -57,7 +57,9 @@ async def drive(session: Session, stop: Stop, threads: Threads) -> None:
 
 
 async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
-    opening: asyncio.Future[Any] = background.run(open_pool, session.plan.steps, session.options)
+    opening: asyncio.Future[Any] = background.run(
+        open_pool, session.plan.steps, session.options, session.log
+    )
     either = [opening, stop.requested]
     if not (await asyncio.wait(either, timeout=_QUIET_SECONDS, return_when="FIRST_COMPLETED"))[0]:
         session.log.warning("Waiting for a worker to start and load the code.")

@@ -7,16 +7,17 @@ import io
 import marshal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
 import cloudpickle
 from opentelemetry import trace
 
-from evalbook.binding.fingerprint import changed_parts, fingerprint, is_users_object
+from evalbook.binding.fingerprint import is_users_object
+from evalbook.binding.likeness import Unlike, likeness, unlike, users_modules
 from evalbook.binding.steps import Step
-from evalbook.binding.syntax import instructions_of, nested_code
+from evalbook.binding.syntax import nested_code
 from evalbook.errors import UsageError
 
 _MAX_DEPTH_SEARCHED = 6
@@ -32,44 +33,59 @@ class Parcel:
     set_global_tracer_provider: bool
     instrumentors: list[Any]
     """The classes of those that are switched on here."""
-    fingerprints: dict[str, dict[str, str]]
-    """Of each step as it is here. Empty when the user's modules go along."""
+    users_modules: frozenset[str] = frozenset()
+    likenesses: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Of each step that the worker must check."""
+    to_import: bytes | None = None
+    """Loaded first, if it can be, since importing a module may also set up a library."""
 
-    def differences(self) -> list[str]:
-        """What this process imported in another form than the one that packed the parcel."""
+    def differences(self) -> list[Unlike]:
+        """What this process has in another form than the one that packed the parcel."""
         return [
-            f"function {self.steps[key].name}" if label == "function" else label
-            for key, packed in self.fingerprints.items()
-            for label in changed_parts(packed, _fingerprint(self.steps[key]))
+            each._replace(name=each.name or self.steps[key].name)
+            for key, sent in self.likenesses.items()
+            for each in unlike(sent, likeness(self.steps[key].function, self.users_modules))
         ]
 
 
-def pack(
-    steps: Sequence[Step], timeout: float | None, set_global: bool, *, by_value: bool
-) -> bytes:
-    """`by_value` sends the user's own modules along, for workers that cannot import them."""
-    parcel = Parcel(
-        {step.key: step for step in steps},
-        timeout,
-        set_global,
-        _instrumentors(),
-        {} if by_value else {step.key: _fingerprint(step) for step in steps},
-    )
-    with _users_modules_by_value() if by_value else contextlib.nullcontext():
-        try:
-            return _dumps(parcel)
-        except Exception as error:
-            step = next((each for each in steps if not _can_be_sent(each)), steps[0])
-            name, culprit = _culprit(step.name, step.function)
-            raise UsageError(
-                f"The {step.title} cannot be sent to a worker, because of {name!r}, of type "
-                f"{type(culprit).__name__} ({error}). Create that object in a function: with "
-                "functools.cache, each worker makes it once."
-            ) from None
+class Packer:
+    def __init__(self, steps: Sequence[Step], timeout: float | None, set_global: bool) -> None:
+        by_key = {step.key: step for step in steps}
+        self._parcel = Parcel(by_key, timeout, set_global, _instrumentors())
+
+    def plain(self) -> bytes:
+        """The workers import the user's modules for themselves."""
+        return _pack(self._parcel)
+
+    def checked(self) -> bytes:
+        """The same, and they refuse it if theirs are unlike the ones here."""
+        modules, steps = frozenset(users_modules()), self._parcel.steps
+        likenesses = {key: likeness(step.function, modules) for key, step in steps.items()}
+        return _pack(replace(self._parcel, users_modules=modules, likenesses=likenesses))
+
+    def whole(self) -> bytes:
+        """The user's modules go along."""
+        parcel = replace(self._parcel, to_import=self.plain())
+        with _users_modules_by_value():
+            return _pack(parcel)
 
 
-def _fingerprint(step: Step) -> dict[str, str]:
-    return fingerprint(step.function, instructions_of)  # A worker may not have the source.
+class Unsendable(UsageError):
+    """Something that the code uses cannot be pickled."""
+
+
+def _pack(parcel: Parcel) -> bytes:
+    try:
+        return _dumps(parcel)
+    except Exception as error:
+        steps = list(parcel.steps.values())
+        step = next((each for each in steps if not _can_be_sent(each)), steps[0])
+        name, culprit = _culprit(step.name, step.function)
+        raise Unsendable(
+            f"The {step.title} cannot be sent to a worker, because of {name!r}, of type "
+            f"{type(culprit).__name__} ({error}). Create that object in a function: with "
+            "functools.cache, each worker makes it once."
+        ) from None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -137,18 +153,14 @@ def _parts(value: Any) -> Mapping[str, object]:
 @contextlib.contextmanager
 def _users_modules_by_value() -> Iterator[None]:
     registered = cloudpickle.list_registry_pickle_by_value()
-    modules = {
-        module.__name__: module
-        for name, module in list(sys.modules.items())
-        if inspect.ismodule(module) and is_users_object(module) and module.__name__ == name
-        if name not in registered and name != "__main__"
-    }
-    for module in modules.values():
+    skipped = {"__main__", *registered}
+    modules = [module for name, module in users_modules().items() if name not in skipped]
+    for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
         yield
     finally:
-        for module in modules.values():
+        for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
 
 

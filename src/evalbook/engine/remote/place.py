@@ -3,18 +3,18 @@
 import asyncio
 import pickle
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from evalbook.binding.steps import Step
 from evalbook.engine.calls import Attempt, Subject
 from evalbook.engine.failures import Failure
 from evalbook.engine.gate import Gate
-from evalbook.engine.options import Options
-from evalbook.engine.remote.parcel import pack
+from evalbook.engine.options import Log, Options
+from evalbook.engine.remote.parcel import Packer, Unsendable
 from evalbook.engine.remote.pool import Pool, WorkerDied, WorkerHung
 from evalbook.engine.remote.processes import ProcessPool
-from evalbook.engine.remote.site import CannotLoad, Request
+from evalbook.engine.remote.site import CannotLoad, InDoubt, Request
 from evalbook.engine.stop import Stop
 from evalbook.engine.threads import Threads
 from evalbook.errors import UsageError
@@ -25,10 +25,10 @@ _BATCH_MICROSECONDS = 20_000
 """Long enough to pay for the journey, and short enough that a death repeats little."""
 
 
-def open_pool(steps: Sequence[Step], options: Options) -> Pool:
+def open_pool(steps: Sequence[Step], options: Options, log: Log) -> Pool:
     """Start or reach the workers, and see that they can load the code. Blocks."""
-    settings = steps, options.timeout, options.set_global_tracer_provider
-    parcel = pack(*settings, by_value=False)
+    packer = Packer(steps, options.timeout, options.set_global_tracer_provider)
+    parcel = packer.checked()
     pool: Pool
     if options.executor == "processes":
         pool = ProcessPool(options.concurrency)
@@ -40,21 +40,24 @@ def open_pool(steps: Sequence[Step], options: Options) -> Pool:
         try:
             pool.load(parcel)
         except CannotLoad as refusal:
-            _load_by_value(pool, refusal, lambda: pack(*settings, by_value=True))
+            _load_whole(pool, packer, refusal, log)
     except BaseException:
         pool.close()
         raise
     return pool
 
 
-def _load_by_value(pool: Pool, refusal: CannotLoad, pack_whole: Callable[[], bytes]) -> None:
+def _load_whole(pool: Pool, packer: Packer, refusal: CannotLoad, log: Log) -> None:
     """Send the user's modules along, since the workers' own copies will not do."""
     try:
-        pool.load(pack_whole())
+        pool.load(packer.whole())
     except CannotLoad as error:
         raise UsageError(f"{error} Install on the workers what the code imports.") from None
-    except UsageError as error:
-        raise UsageError(f"{refusal} {error}") from None
+    except Unsendable as error:
+        if not isinstance(refusal, InDoubt):
+            raise UsageError(f"{refusal} {error}") from None
+        log.warning(f"{refusal} The workers will use their own. {error}")
+        pool.load(packer.plain())
 
 
 class _Waiting(NamedTuple):

@@ -1,6 +1,7 @@
 """What a worker does with a batch of requests: the same calls that the driver would make."""
 
 import asyncio
+import contextlib
 import functools
 import pickle
 import threading
@@ -30,6 +31,10 @@ class Request(NamedTuple):
 
 class CannotLoad(UsageError):
     """The worker lacks something that the parcel refers to, or has it in another form."""
+
+
+class InDoubt(CannotLoad):
+    """Its form may be another."""
 
 
 def try_loading(parcel: bytes) -> CannotLoad | None:
@@ -103,13 +108,16 @@ def _open(parcel: bytes) -> _Site:
 def _load(packed: bytes) -> _Site:
     try:
         parcel: Parcel = pickle.loads(packed)
+        if parcel.to_import:
+            with contextlib.suppress(Exception):
+                pickle.loads(parcel.to_import)
         site = _Site(parcel)
     except Exception as error:
         message = f"A worker cannot load the code: {type(error).__name__}: {error}."
         raise CannotLoad(message) from None
     if differences := parcel.differences():
-        raise CannotLoad(
-            f"A worker imported your code with another {differences[0]} than it has here: it was "
-            "edited since the worker started, or set after the import."
+        is_certain, name = max(differences)
+        raise (CannotLoad if is_certain else InDoubt)(
+            f"{name!r} is not the same in a worker's import of your code as it is here."
         )
     return site
