@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from evalbook.analysis.results import Flags, Floats, Results, ScoreGrid, example_means
+from evalbook.binding.returns import BOOLEAN_LABELS, folded
 from evalbook.errors import UsageError, suggest
 from evalbook.stats.agreement import Confusion, corrected_mean
 from evalbook.stats.intervals import Interval
 
-_BOOLEANS = {"True", "False"}
 _MAX_LABELS_SHOWN = 5
 
 
@@ -107,10 +107,10 @@ def _metric(results: Results, name: str) -> ScoreGrid:
 def _spelt_as(judge: ScoreGrid, human: ScoreGrid) -> ScoreGrid:
     """A label that is one of the judge's but for case or outer spaces is that label."""
     verdicts = set(judge.label[judge.scored]) - {None}
-    spellings = {verdict.strip().casefold(): verdict for verdict in sorted(verdicts)}
+    spellings = {folded(verdict): verdict for verdict in sorted(verdicts)}
     labels = human.label.copy()
     for label in set(human.label[human.scored]) - verdicts - {None}:
-        labels[human.label == label] = spellings.get(label.strip().casefold(), label)
+        labels[human.label == label] = spellings.get(folded(label), label)
     return replace(human, label=labels)
 
 
@@ -136,7 +136,9 @@ def _share_labels(judge: ScoreGrid, human: ScoreGrid, both: Flags) -> bool:
     verdicts, labels = set(judge.label[judge.scored]), set(human.label[both])
     if None in labels or None in set(judge.label[both]):
         return False
-    return bool(labels & verdicts) and not (labels & _BOOLEANS and not verdicts & _BOOLEANS)
+    return bool(labels & verdicts) and not (
+        labels & BOOLEAN_LABELS and not verdicts & BOOLEAN_LABELS
+    )
 
 
 def _score_class(score: float) -> str:

@@ -10,6 +10,7 @@ from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference, Gap, gain
 from evalbook.analysis.metrics import COST, grid_of, never_scored
 from evalbook.analysis.results import Flags, Results, ScoreGrid, example_means
+from evalbook.binding.returns import BOOLEAN_LABELS
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentStatus
 from evalbook.stats.tests import least_p
@@ -62,7 +63,7 @@ def examine(results: Results, limits: Limits, comparison: Comparison | None) -> 
 def _require_reachable(name: str, margin: float, grid: ScoreGrid | None) -> None:
     if grid is None or not grid.has_scores:
         return
-    gives_bools = set(grid.label[grid.scored]) <= {"True", "False"}
+    gives_bools = set(grid.label[grid.scored]) <= BOOLEAN_LABELS
     low, high = grid.evaluator.bounds or ((0, 1) if gives_bools else (-math.inf, math.inf))
     if margin >= high - low:
         raise UsageError(

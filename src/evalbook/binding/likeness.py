@@ -69,16 +69,18 @@ class _PortableWalk(Walk):
 
     def _follow(self, name: str, value: Any) -> None:
         if dataclasses.is_dataclass(value) and self._is_users(type(value)):
-            if not self._first_visit(value):
-                return
-            # One with slots has a __dict__ once its class is pickled, and would read otherwise.
-            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-            self._named(fields, f"{name}.")
-            self._instance(name, value)
+            self._dataclass(name, value)
             return
         super()._follow(name, value)
         if name not in self.parts and (outline := _outline(value)):
             self._note(_OUTLINED, name, outline)
+
+    def _dataclass(self, name: str, instance: Any) -> None:
+        """By its fields, since one with slots gains a __dict__ when its class is pickled."""
+        if self._first_visit(instance):
+            for field in dataclasses.fields(instance):
+                self._value(f"{name}.{field.name}", getattr(instance, field.name))
+            self._instance(name, instance)
 
 
 def _outline(value: Any) -> str | None:

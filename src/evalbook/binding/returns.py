@@ -11,7 +11,14 @@ from evalbook.errors import DataError, suggest
 from evalbook.jsonable import storable, to_json
 from evalbook.records import EvaluationResult
 
+BOOLEAN_LABELS = frozenset({str(True), str(False)})
+
 _FIELDS = ("score", "label", "explanation", "metadata", "name")
+
+
+def folded(label: str) -> str:
+    """Equal for labels that differ only in case or outer spaces."""
+    return label.strip().casefold()
 
 
 def read_results(value: object, bounds: tuple[float, float] | None) -> list[EvaluationResult]:

@@ -65,7 +65,7 @@ async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
         session.log.warning("Waiting for a worker to start and load the code.")
         await asyncio.wait(either, return_when="FIRST_COMPLETED")
     if not opening.done():  # As when a cluster has no workers yet.
-        opening.add_done_callback(lambda late: late.exception() or late.result().close())
+        opening.add_done_callback(_close_unwanted)
         raise asyncio.CancelledError
     pool: Pool = opening.result()
     if session.options.executor == "processes" and pool.slots < session.options.concurrency:
@@ -74,6 +74,11 @@ async def _open_pool(session: Session, stop: Stop, background: Threads) -> Pool:
             "Tasks that mostly wait are quicker with no executor."
         )
     return pool
+
+
+def _close_unwanted(opening: "asyncio.Future[Pool]") -> None:
+    if opening.exception() is None:
+        opening.result().close()
 
 
 class _Driver:

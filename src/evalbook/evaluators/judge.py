@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from evalbook.binding.evaluator import Evaluator, as_evaluator
+from evalbook.binding.returns import folded
 from evalbook.binding.signature import EVALUATOR_OFFER
 from evalbook.errors import UsageError
 from evalbook.evaluators.endpoint import (
@@ -102,7 +103,7 @@ def _scores(choices: Any, scale: Any) -> dict[str, float]:
         )
     if len(set(choices.values())) < 2:
         raise UsageError(f"choices needs at least two different scores, not {choices!r}.")
-    if len({label.strip().casefold() for label in choices}) < len(choices):
+    if len(set(map(folded, choices))) < len(choices):
         raise UsageError(
             f"Two choices differ only in case or spaces. Name them apart: {choices!r}."
         )

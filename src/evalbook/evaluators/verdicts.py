@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from evalbook.binding.returns import folded
 from evalbook.errors import DataError
 from evalbook.evaluators.endpoint import request
 
@@ -108,9 +109,9 @@ def _read(text: str, labels: Sequence[str]) -> Verdict:
     verdicts = [value for key, value in pairs if key == "verdict"]
     if len(verdicts) != 1:
         raise ValueError(f"it has {'more than one' if verdicts else 'no'} verdict")
-    said = str(verdicts[0]).strip().casefold() if isinstance(verdicts[0], str | int) else None
+    said = folded(str(verdicts[0])) if isinstance(verdicts[0], str | int) else None
     for label in labels:
-        if label.strip().casefold() == said:
+        if folded(label) == said:
             explanation = dict(pairs).get("explanation")
             return Verdict(label, explanation if isinstance(explanation, str) else None)
     raise ValueError(f"its verdict is none of {', '.join(map(repr, labels))}")

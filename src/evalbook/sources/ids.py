@@ -13,6 +13,11 @@ _COUNT = "UPDATE seen SET n = n + 1 WHERE id = ? RETURNING n"
 _CROSS_OFF = "UPDATE seen SET n = n - 1 WHERE id = ? AND n > 0"
 
 
+def is_derived(example_id: str, input: Json) -> bool:
+    """Whether `IdLedger.derived` could have made this id."""
+    return example_id.partition("-")[0] == hash_value(input)
+
+
 class IdLedger:
     """Counts ids in a temporary database, so that memory does not grow with the source."""
 

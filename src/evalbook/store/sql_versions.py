@@ -71,11 +71,11 @@ def _bulk_load(connection: Connection, new_rows: int) -> Iterator[None]:
 
     So when many of the rows are new, the index is made afresh. A rollback brings the old one back.
     """
+    stored_rows = select(func.count()).select_from(examples)
     is_bulk = (
         connection.dialect.name == "sqlite"
         and new_rows >= _BULK_ROWS
-        and 4 * new_rows
-        > connection.execute(select(func.count()).select_from(examples)).scalar_one()
+        and 4 * new_rows > connection.execute(stored_rows).scalar_one()
     )
     if is_bulk:
         examples_by_id.drop(connection)

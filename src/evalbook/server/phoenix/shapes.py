@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from evalbook.jsonable import Json, decode
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.datasets import DatasetRow, ExampleRow, VersionRow, hash_value
+from evalbook.rows.datasets import DatasetRow, ExampleRow, VersionRow
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunCounts, RunRow, SpanRow
 from evalbook.server.phoenix.ids import global_id, hashed_id, node_id
+from evalbook.sources.ids import is_derived
 from evalbook.tracing.built import KIND
 
 SOURCE_COLUMN = "source_span_id"
@@ -37,9 +38,8 @@ def version(row: VersionRow) -> Json:
 
 def example(dataset_id: str, row: ExampleRow) -> Json:
     node, input, span_id = node_id(dataset_id, row.id), decode(row.input), source_of(row)
-    is_derived = row.id.partition("-")[0] == hash_value(input)
     return {
-        "id": node if is_derived else row.id,
+        "id": node if is_derived(row.id, input) else row.id,
         "node_id": node,
         "input": input,
         "output": expected_of(row),
