@@ -214,6 +214,12 @@ def test_state_is_no_reason_to_refuse_and_a_doubt_is_a_warning(far, bot, log):
     assert "'client' is not the same" in log.warnings[0]
 
 
+def test_a_long_wait_for_workers_is_announced(log, monkeypatch):
+    monkeypatch.setattr("evalbook.engine.driver._QUIET_SECONDS", 0)
+    assert outputs(run(numbers(1), abs, executor="processes", logger=log)) == [0]
+    assert log.warnings == ["Waiting for a worker to start and load the code."]
+
+
 def test_a_traceback_from_a_worker_shows_the_line(far):
     assert "1 / input" in only_run(run(numbers(1), lambda input: 1 / input, **far)).traceback
 
