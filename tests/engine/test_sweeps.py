@@ -160,7 +160,7 @@ def test_a_race_drops_the_beaten_and_says_what_that_saved(capsys):
     shown = capsys.readouterr().err
     assert f"saved {saved} of 600 calls" in shown and "share=0.1  dropped" in shown
 
-    finished = sweep(numbers(200), accurate, [correct], grid=grid, resume=True)
+    finished = sweep(numbers(200), accurate, [correct], grid=grid, resume=True, race=False)
     assert [each.mean for each in finished.ranking().entries] == [0.9, 0.3, 0.1]
 
 

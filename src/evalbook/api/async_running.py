@@ -1,7 +1,7 @@
 """The awaitable twins. Async tasks run on the caller's loop, and a cancellation interrupts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from opentelemetry.trace import TracerProvider
 
@@ -31,6 +31,7 @@ async def async_run_experiment(
     experiment_metadata: Mapping[str, Any] | None = None,
     concurrency: int = 1,
     repetitions: int = 1,
+    cluster: str | None = None,
     dry_run: bool | int = False,
     record: bool = True,
     logger: Any = None,
@@ -63,6 +64,8 @@ async def async_run_experiment(
         experiment_metadata: JSON values, stored with the experiment.
         concurrency: How many runs are in flight at once.
         repetitions: How many runs each example gets.
+        cluster: A metadata key or a path that groups examples which are not independent. It is
+            stored, and every interval and verdict on the experiment allows for it.
         dry_run: Run the first example, or this many, store nothing, and project the cost.
         record: `False` keeps the results only for as long as you hold them.
         logger: It gets warnings and errors. By default, `logging.getLogger("evalbook")`.
@@ -207,9 +210,9 @@ async def async_sweep(
     grid: Grid | None = None,
     name: str | None = None,
     resume: bool = False,
-    race: bool | str = False,
-    margin: float = 0,
-    cluster: str | None = None,
+    race: bool | str | None = None,
+    margin: float | None = None,
+    cluster: str | Literal[False] | None = None,
     alpha: float = 0.05,
     allow_changed: bool = False,
     params: Mapping[str, Any] | None = None,
@@ -245,6 +248,7 @@ async def async_sweep(
         name: By default, the task's name.
         resume: Finish the newest sweep of this name, and run the variants that are new to it.
         race: `True`, or a metric's name: stop each variant once another has certainly beaten it.
+            A resume keeps the sweep's own race and margin, unless it is given others or `False`.
         margin: A race drops only a variant that loses by more than this, in the metric's units.
         cluster: A metadata key or a path that groups examples which are not independent. A
             resume keeps the sweep's own unless it is given another.

@@ -19,7 +19,7 @@ from evalbook.rows.datasets import (
     ExampleRow,
     Selection,
     VersionRow,
-    hash_text,
+    sample_rank,
 )
 from evalbook.sources.additions import Additions
 from evalbook.sources.corrections import corrected
@@ -117,15 +117,14 @@ def diff(before: Iterable[ExampleOutline], after: Iterable[ExampleOutline]) -> D
 
 
 def sample(store: Store, selection: Selection, n: int, seed: int) -> Selection:
-    """Ranks by a hash of the id, so a sample survives edits elsewhere and any Python's release."""
     require_count("n", n, least=1)
     require_seed(seed)
     ranked = (
-        (hash_text(f"{seed} {outline.id}"), outline.position, outline.id)
+        (sample_rank(seed, outline.id), outline.position, outline.id)
         for outline in by_position(store.outlines, selection)
     )
     chosen = sorted(each[1:] for each in heapq.nsmallest(int(n), ranked))
-    return replace(selection, ids=[example_id for _, example_id in chosen])
+    return replace(selection, ids=[example_id for _, example_id in chosen], seed=int(seed))
 
 
 def _known_ids(store: Store, dataset: DatasetRow, given: object, outcome: str) -> list[str]:

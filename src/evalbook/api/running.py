@@ -36,6 +36,7 @@ def run_experiment(
     experiment_metadata: Mapping[str, Any] | None = None,
     concurrency: int = 1,
     repetitions: int = 1,
+    cluster: str | None = None,
     dry_run: bool | int = False,
     record: bool = True,
     logger: Any = None,
@@ -71,6 +72,8 @@ def run_experiment(
         experiment_metadata: JSON values, stored with the experiment.
         concurrency: How many runs are in flight at once.
         repetitions: How many runs each example gets.
+        cluster: A metadata key or a path that groups examples which are not independent. It is
+            stored, and every interval and verdict on the experiment allows for it.
         dry_run: Run the first example, or this many, store nothing, and project the cost.
         record: `False` keeps the results only for as long as you hold them.
         logger: It gets warnings and errors. By default, `logging.getLogger("evalbook")`.
@@ -139,6 +142,7 @@ def run_experiment(
             require_reusable(locate(reuse, client, beside=dataset).record, step, params)
 
     staged = stage(dataset, client, record=record and not dry_run, limit=int(dry_run) or None)
+    staged = staged.clustered_by(cluster)
     plan = staged.plan(name, step, scorers, repetitions, experiment_description, metadata, params)
     plan, against = replace(plan, summary_evaluators=summarisers), None
     if reuse is not None:
@@ -298,6 +302,7 @@ def evaluate_experiment(
         plan = plan_scoring(store_of(client), record, scorers, options.log)
     else:
         staged = stage(dataset, client, record=True, limit=None)._replace(git=record.git)
+        staged = staged._replace(cluster=record.cluster)
         settings = record.repetitions, record.description, record.metadata, record.params
         plan = staged.plan(record.name, None, scorers, *settings)
         plan, client = plan_reuse(plan, store_of(client), record), staged.client

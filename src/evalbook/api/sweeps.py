@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from opentelemetry.trace import TracerProvider
 
@@ -37,9 +37,9 @@ def sweep(
     grid: Grid | None = None,
     name: str | None = None,
     resume: bool = False,
-    race: bool | str = False,
-    margin: float = 0,
-    cluster: str | None = None,
+    race: bool | str | None = None,
+    margin: float | None = None,
+    cluster: str | Literal[False] | None = None,
     alpha: float = 0.05,
     allow_changed: bool = False,
     params: Mapping[str, Any] | None = None,
@@ -75,6 +75,7 @@ def sweep(
         name: By default, the task's name.
         resume: Finish the newest sweep of this name, and run the variants that are new to it.
         race: `True`, or a metric's name: stop each variant once another has certainly beaten it.
+            A resume keeps the sweep's own race and margin, unless it is given others or `False`.
         margin: A race drops only a variant that loses by more than this, in the metric's units.
         cluster: A metadata key or a path that groups examples which are not independent. A
             resume keeps the sweep's own unless it is given another.
@@ -126,10 +127,11 @@ def sweep(
     )
     variants = variants_of(task, grid, read_params(params))
     scorers, summarisers = evaluator_steps(evaluators), summary_steps(summary_evaluators)
-    metric, metadata = race_metric(race, scorers), read_metadata(experiment_metadata)
+    metric = None if race is None else race_metric(race, scorers)
+    metadata = read_metadata(experiment_metadata)
     require_count("repetitions", repetitions, least=1)
     require_alpha(alpha)
-    require_margin(margin)
+    require_margin(0 if margin is None else margin)
     if not isinstance(dry_run, bool):
         require_count("dry_run", dry_run, least=1)
     if resume and (dry_run or not record):
@@ -142,14 +144,15 @@ def sweep(
     earlier = members_of(store, name) if resume else []
     if earlier:
         staged = _as_before(staged, earlier[0], repetitions, options.log)
-        cluster = cluster or _cluster_of(earlier[0])
+        assert earlier[0].sweep
+        cluster = _cluster_of(earlier[0]) if cluster is None else cluster
+        margin = earlier[0].sweep.margin if margin is None else margin
+        if race is None and earlier[0].sweep.metric:
+            metric = race_metric(earlier[0].sweep.metric, scorers)
     elif resume:
         options.log.warning(f"There is no sweep {name!r} to resume, so it starts now.")
-    outlines = Outlines(store, staged.selection)
-    if callable(cluster):
-        raise UsageError(
-            "A sweep stores its cluster, so that takes a metadata key or a path, not a function."
-        )
+    staged, margin = staged.clustered_by(cluster), float(margin or 0)
+    outlines, cluster = Outlines(store, staged.selection), staged.cluster
     clusters = pair_examples(outlines, outlines, staged.example_count, None, cluster).clusters
     order = sweep_order([each.id for each in outlines.rows], clusters)
     keys = [(ordinal, outlines.rows[ordinal].id) for group in order for ordinal in group]
@@ -166,8 +169,8 @@ def sweep(
         # A drop was judged by the old scores and clusters.
         stands = old and not _is_rescored(old, plan.record) and _cluster_of(old) == cluster
         drop = old.drop if old and stands else None
-        place = Membership(shared.id, shared.name, index, labelled, metric, cluster, drop)
-        member = replace(plan.record, sweep=place)
+        place = Membership(shared.id, shared.name, index, labelled, metric, cluster, margin, drop)
+        member = replace(plan.record, sweep=place, cluster=cluster)
         plans.append(replace(plan, record=member, summary_evaluators=summarisers, order=keys))
 
     racing = None

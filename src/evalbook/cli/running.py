@@ -88,6 +88,9 @@ new_run_options = options(
     ),
     click.option("--repetitions", default=1, show_default=True, help="Runs for each example."),
     click.option(
+        "--cluster", metavar="KEY", help="The metadata key or path that groups related examples."
+    ),
+    click.option(
         "--dry-run",
         type=int,
         is_flag=False,

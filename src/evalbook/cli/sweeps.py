@@ -69,15 +69,18 @@ def _grid(context: click.Context, option: click.Parameter, given: tuple[str, ...
     metavar="[METRIC]",
     help="Stop each variant once another has certainly beaten it.",
 )
-@click.option("--margin", default=0.0, help="Drop only what loses by more, and name the cheapest.")
-@click.option("--cluster", metavar="KEY", help="The metadata key or path that groups examples.")
+@click.option("--no-race", is_flag=True, help="Resume a race, and finish every variant.")
+@click.option("--margin", type=float, help="Drop only what loses by more, and name the cheapest.")
 @_alpha_option
 @click.option("--resume", is_flag=True, help="Finish the newest sweep of this name.")
 @click.option("--allow-changed", is_flag=True, help="Resume although the code has changed.")
 @engine_options
-def sweep(race: str | None, as_json: bool, **arguments: Any) -> None:
+def sweep(race: str | None, no_race: bool, as_json: bool, **arguments: Any) -> None:
     """Run every variant of a grid on one dataset, and rank them."""
-    ending: SweepEnding = call_new_run(sweeps.sweep, race=race or race is not None, **arguments)
+    if no_race and race is not None:
+        raise click.UsageError("Choose --race or --no-race, not both.")
+    chosen = False if no_race else True if race == "" else race
+    ending: SweepEnding = call_new_run(sweeps.sweep, race=chosen, **arguments)
     if as_json:
         variants = list(map(experiment_json, ending.sweep.experiments))
         found = {"ranking": ending.ranking and ending.ranking.to_dict(), "notes": ending.notes}

@@ -76,7 +76,8 @@ class Plan:
 
 
 def code_of(step: Step) -> Code:
-    return Code(step.name, fingerprint(step.function), step.location, state=[])
+    reads = sorted({*step.binding.positional, *step.binding.keywords.values()})
+    return Code(step.name, fingerprint(step.function), step.location, state=[], reads=reads)
 
 
 def evaluator_record(step: Step, revision: int = 0) -> EvaluatorRecord:

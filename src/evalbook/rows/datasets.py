@@ -80,6 +80,8 @@ class Selection:
     splits: list[str] | None = None
     ids: list[str] | None = None
     """In dataset order."""
+    seed: int | None = None
+    """Set if those were drawn at random."""
 
 
 class ExampleOutline(NamedTuple):
@@ -167,6 +169,11 @@ class ExampleRow(NamedTuple):
 
 def hash_text(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def sample_rank(seed: int, example_id: str) -> str:
+    """A sample takes the lowest. So it survives edits elsewhere, and any Python's release."""
+    return hash_text(f"{seed} {example_id}")
 
 
 def hash_value(value: Json) -> str:

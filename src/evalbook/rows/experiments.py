@@ -33,6 +33,8 @@ class Code:
     """`FILE.py:NAME`, when the command line loaded it."""
     state: list[str] | None = None
     """The parts that changed while it ran, such as a counter. Format 0001 did not list them."""
+    reads: list[str] | None = None
+    """The names that it asks for, such as `input`. `None` if they are not known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,8 @@ class StopRule:
     """Gives the order in which the examples run and are counted."""
     bounds: dict[str, tuple[float, float]]
     """Of each metric that is bet on."""
+    clusters: str | None = None
+    """A hash of how the examples were grouped, if the bets were on clusters."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +117,7 @@ class Membership:
     metric: str | None = None
     """The one that is raced on."""
     cluster: str | None = None
+    margin: float = 0
     drop: Drop | None = None
 
 
@@ -140,6 +145,8 @@ class ExperimentRecord:
     selection: Selection
     example_count: int
     repetitions: int = 1
+    cluster: str | None = None
+    """The metadata key or path that groups examples which are not independent."""
     task: Code
     params: dict[str, Json] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
