@@ -223,12 +223,8 @@ def test_only_a_run_whose_scoring_is_free_lets_another_start(scoring_seconds, is
     assert 20 < most["runs"] <= 40 if is_free else most["runs"] == 20
 
 
-@pytest.mark.parametrize("frozen_by_user", [False, True])
-def test_the_garbage_collector_is_left_as_it_was(frozen_by_user):
-    if frozen_by_user:
-        gc.freeze()
-    try:
-        assert outputs(run(numbers(1), lambda input: gc.get_freeze_count() > 10_000)) == [True]
-        assert (gc.get_freeze_count() > 10_000) == frozen_by_user
-    finally:
-        gc.unfreeze()
+def test_the_garbage_collector_is_left_alone():
+    def settings():
+        return [gc.get_freeze_count(), gc.isenabled(), *gc.get_threshold()]
+
+    assert outputs(run(numbers(1), lambda input: settings())) == [settings()]

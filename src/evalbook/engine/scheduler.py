@@ -16,7 +16,6 @@ from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
 from evalbook.engine.rate_limiter import RateLimiter, SharedLimits
 from evalbook.engine.runner import Runner
-from evalbook.engine.runtime.collector import old_objects_frozen
 from evalbook.engine.runtime.stop import GRACE_SECONDS, Stop
 from evalbook.engine.runtime.threads import Threads
 from evalbook.engine.warnings import RunWarnings
@@ -33,7 +32,6 @@ async def carry_out(plans: Sequence[Plan], options: Options, stop: Stop, threads
     """Run plans of one store, with sync code on `threads`. Raises what stopped it, if anything."""
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(threads.close)
-        stack.enter_context(old_objects_frozen())
         background = Threads(options.concurrency + len(plans))
         stack.callback(background.close)
         for plan in plans:
