@@ -9,6 +9,7 @@ import datetime
 import enum
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from decimal import Decimal
@@ -30,6 +31,10 @@ from evalbook.attachments.references import (
 from evalbook.errors import DataError
 
 Json: TypeAlias = Any
+
+# Control characters, and those that reorder text, would act on a terminal rather than show.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
 
 MAX_DEPTH = 200
 # Python refuses to print an integer of more than 4,300 digits.
@@ -65,6 +70,18 @@ def decode(text: str) -> Json:
         return _quick_decode(text)
     except msgspec.DecodeError:  # A lone surrogate again.
         return json.loads(text)
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def has_more_values(text: str, limit: int, marks: str = ",[{") -> bool:
+    """Counts JSON's values by the marks before them, outside strings, without building any."""
+    if len(text) <= limit or sum(map(text.count, marks)) <= limit:
+        return False
+    marks = re.escape(marks)
+    return bool(re.match(rf'(?:(?:{_STRING}|[^"{marks}]++)*+[{marks}]){{{limit + 1}}}+', text))
 
 
 def storable(text: str) -> str:

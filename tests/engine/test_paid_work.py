@@ -8,7 +8,7 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
-from support import correct, double, numbers, outputs, run
+from support import correct, double, numbers, only_run, outputs, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
@@ -197,3 +197,12 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports(script):
             print(done.summary().metrics["same"].mean)
     """
     assert script(code).split() == ["1.0", "1.0"]
+
+
+def test_the_log_shows_escape_codes_as_text(log):
+    def task(input):
+        raise ValueError("the model said \x1b[2J and 答え")
+
+    stored = only_run(run(numbers(1), task, logger=log)).error
+    assert "\x1b[2J" in stored
+    assert log.errors[0].endswith("\nValueError: the model said \\x1b[2J and 答え")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from evalbook.inlining import inlined
+from evalbook.jsonable import printable
 from evalbook.report import words
 from evalbook.report.exports.files import replacing, writer_for
 from evalbook.report.exports.sheets import Sheet
@@ -58,7 +59,8 @@ def may_show_answers(layout: Layout) -> bool:
 
 
 def _log_roles(layout: Layout, options: SourceOptions) -> None:
-    log, message = logging.getLogger("evalbook"), f"Columns were given these roles. {layout}."
+    log = logging.getLogger("evalbook")
+    message = printable(f"Columns were given these roles. {layout}.")
     if may_show_answers(layout):
         log.warning(
             f"{message} The task will see every input column. To keep an answer from it, name "

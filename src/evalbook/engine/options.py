@@ -5,11 +5,12 @@ import math
 import numbers
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from evalbook.errors import UsageError, require_extra
+from evalbook.jsonable import printable
 from evalbook.tracing.prices import Prices
 from evalbook.tracing.providers import check_provider
 
@@ -22,10 +23,15 @@ class Log:
     def __init__(self, logger: Any = None) -> None:
         logger = logging.getLogger("evalbook") if logger is None else logger
         try:
-            self.info, self.error = logger.info, logger.error
-            self.warning = getattr(logger, "warning", None) or logger.warn
+            self.info, self.error = _escaping(logger.info), _escaping(logger.error)
+            self.warning = _escaping(getattr(logger, "warning", None) or logger.warn)
         except AttributeError:
             raise UsageError("logger needs the methods info, error, and warning or warn.") from None
+
+
+def _escaping(write: Callable[[str], object]) -> Callable[[str], object]:
+    """A message may quote a model, and most logs end in a terminal."""
+    return lambda message: write(printable(message))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
