@@ -235,6 +235,7 @@ def test_whatever_decides_the_answer_is_in_the_key(model, llm, asked, home):
     other = {"helicone-auth": "hunter2", "user-agent": "9.9", "x-stainless-package-version": "9"}
     assert requests(llm.with_options(api_key="hunter2", timeout=3, default_headers=other)) == 0
     assert requests(extra_query={"key": "hunter2"}) == 0
+    assert requests(prompt_cache_key="made up for each run") == 0
     assert not any(b"hunter2" in each.read_bytes() for each in home.glob("store.db*"))
 
 
@@ -334,10 +335,11 @@ def test_a_fault_is_asked_again_though_the_task_hid_it(model, llm, asked, fault)
     "reply",
     [
         message("", "refusal"),
+        message("{", "schema_enforcement_failed"),
         stream_of(*message_events("a")[:-1]),
         stream_of(*message_events("a")[:3], {"type": "error", "error": {"type": "api_error"}}),
     ],
-    ids=["refusal", "broke off", "error"],
+    ids=["refusal", "schema", "broke off", "error"],
 )
 def test_anthropics_faults_are_not_kept(model, asked, reply):
     llm, model.respond = anthropic.Anthropic(api_key="k", base_url=model.url), lambda body: reply
@@ -385,7 +387,7 @@ def test_the_sdks_own_retry_takes_the_failed_calls_place(model, asked):
     assert [asked(numbers(1), lambda input: ask(llm, input))[1] for _ in "12"] == [2, 0]
 
 
-def test_a_failed_run_drops_its_last_entry_and_a_retry_asks_anew(llm, asked, monkeypatch):
+def test_failed_code_asks_anew_for_its_last_reply_and_a_retry_for_all(llm, asked, monkeypatch):
     monkeypatch.setattr("evalbook.engine.worker.back_off", lambda failures: 0)
 
     def task(input):
@@ -393,6 +395,103 @@ def test_a_failed_run_drops_its_last_entry_and_a_retry_asks_anew(llm, asked, mon
 
     assert [asked(numbers(1), task)[1] for _ in "12"] == [2, 1]
     assert asked(numbers(1), task, retries=1)[1] == 1 + 2
+
+
+@pytest.mark.parametrize("wrapped", ["client", "function"])
+def test_a_typo_costs_other_code_nothing(model, llm, asked, cli, wrapped):
+    @eb.cached
+    def step(input):
+        return ask(llm, input)
+
+    reply = step if wrapped == "function" else lambda input: ask(llm, input)
+
+    def good(input):
+        return reply(input)
+
+    def typo(input):
+        return reply(input).stirp()
+
+    first = run(numbers(3), good)
+    assert [asked(numbers(3), typo)[1] for _ in "123"] == [0, 3, 3]
+    assert asked(numbers(1), typo, retries=1)[1] == 2
+    for task in (good, lambda input: reply(input).strip()):
+        again, requests = asked(numbers(3), task)
+        assert (outputs(again), requests) == (outputs(first), 0)
+    assert "The latest misses" in cli("cache", "info").stdout
+
+
+def test_a_failing_variant_changes_no_other_variants_answers(model, llm):
+    def task(input, method):
+        return getattr(ask(llm, input), method)()
+
+    grid = {"method": ["strip", "stirp", "lstrip"]}
+    before, failed, after = eb.sweep(numbers(4), task, grid=grid, progress=False).experiments
+    assert (len(model.requests), failed.summary().failed) == (4, 4)
+    assert outputs(before) == outputs(after)
+
+
+def test_a_resume_asks_anew_for_the_reply_that_it_failed_on(model, llm):
+    def task(input):
+        return 1 / int(ask(llm, input)[-1])
+
+    first = run(numbers(1), task)
+    assert "ZeroDivisionError" in only_run(first).error
+    assert outputs(eb.resume_experiment(first, task, progress=False)) == [1]
+    assert len(model.requests) == 2
+
+
+def test_a_reply_that_was_asked_anew_is_replayed_until_a_refresh(llm, asked):
+    def task(input):
+        return 6 / int(ask(llm, input)[-1])
+
+    found = [asked(numbers(1), task, cache=each) for each in (True, True, True, "refresh", True)]
+    assert [(outputs(each), requests) for each, requests in found] == [
+        ([None], 1),
+        ([6], 1),
+        ([6], 0),
+        ([3], 1),
+        ([3], 0),
+    ]
+
+
+def test_a_failing_evaluator_leaves_its_replies_to_the_mended_one(model, llm):
+    first = run(numbers(2), abs, {"judge": lambda output: ask(llm, output).stirp()})
+    mended = {"judge": lambda output: len(ask(llm, output))}
+    again = eb.evaluate_experiment(first, mended, progress=False)
+    assert (again.summary().metrics["judge"].scored, len(model.requests)) == (2, 2)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("kind", ["sync", "streamed", "async", "in a choice"])
+def test_a_rate_limit_inside_a_200_is_waited_out(model, llm, log, kind, cache):
+    error = {"error": {"code": 429, "message": "Slow down"}}
+    refusals = [(200, {"retry-after-ms": 1}, {"choices": [error]} if "choice" in kind else error)]
+    working, waiting = model.respond, eb.cached(openai.AsyncOpenAI(max_retries=0))
+    model.respond = lambda body: refusals.pop() if refusals else working(body)
+
+    def task(input):
+        return ask(llm, input, stream=kind == "streamed")
+
+    async def async_task(input):
+        reply = await waiting.chat.completions.create(model="m", messages=[])
+        return reply.choices[0].message.content
+
+    found = run(numbers(1), async_task if kind == "async" else task, cache=cache, logger=log)
+    assert outputs(found) == ["答え 0"]
+    assert "told to slow down" in log.warnings[0]
+
+
+def test_a_daily_quota_inside_a_200_is_an_error_and_outside_a_run_nothing_changes(model, llm):
+    model.respond = lambda body: {"error": {"code": 429, "message": "free-models-per-day"}}
+    assert "RateLimitError" in only_run(run(numbers(1), lambda input: ask(llm, input))).error
+    assert llm.chat.completions.create(model="m", messages=[]).error["code"] == 429
+
+
+def test_an_import_that_is_not_recorded_reads_the_cache_of_its_client(model, llm):
+    rows, judge = [{"input": "a", "output": "b"}], {"judge": lambda output: len(ask(llm, output))}
+    for record in (True, False):
+        eb.import_experiment(rows, evaluators=judge, record=record, client="other.db")
+    assert len(model.requests) == 1
 
 
 @pytest.mark.parametrize(("status", "requests"), [(500, 1), (400, 2)])

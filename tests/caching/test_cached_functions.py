@@ -127,9 +127,11 @@ def test_draws_within_a_replayed_function_are_not_drawn_again(model):
     sample = eb.cached(ask)
     assert outputs(run(numbers(1), lambda input: [sample()])) == [["0"]]
     assert outputs(run(numbers(1), lambda input: [sample(), sample(), ask()])) == [["0", "1", "2"]]
-    # What the function choked on goes with it.
-    assert "ZeroDivision" in only_run(run(numbers(1), lambda input: 1 / int(sample()))).error
-    assert outputs(run(numbers(1), lambda input: sample())) == ["3"]
+    # The code that choked on the function's result asks the model anew too.
+    first, second = (run(numbers(1), lambda input: 3 / int(sample())) for _ in "12")
+    assert "ZeroDivision" in only_run(first).error
+    assert outputs(second) == [1]
+    assert outputs(run(numbers(1), lambda input: sample())) == ["0"]
 
 
 def test_an_error_is_not_kept(home):

@@ -95,7 +95,6 @@ def test_every_route_and_store_call_with_no_key_a_revoked_key_and_each_role(keys
         "write": {"batches": [Batch(record.id)]},
         "put_judgements": {"experiment_id": record.id, "values": {"a": "1"}},
         "put_cache_entries": {"entries": [EntryRow("new", 1, "", "", "{}", "1")]},
-        "drop_cache_entries": {"keys": ["k"]},
         "clear_cache": {"before": None},
         "add_key": {"name": "new", "role": "admin", "digest": "0" * 64},
         "revoke_key": {"name": "the viewer"},

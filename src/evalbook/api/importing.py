@@ -167,7 +167,7 @@ def import_experiment(
         minimize=() if minimize is None else read_names("minimize", minimize),
     )
     if dataset is None:
-        home, selection = client_for(client) if record else ScratchClient(), None
+        home, selection = client_for(client) if record else ScratchClient(client_for(client)), None
     else:
         home, selection, *_ = stage(dataset, client, record=record, limit=None)
     if not scorers and not summarisers:

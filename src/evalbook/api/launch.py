@@ -21,12 +21,15 @@ from evalbook.engine.entry import run_plans
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
 from evalbook.engine.stats import RunStats
+from evalbook.jsonable import canonical
 from evalbook.records import ExperimentStatus
 from evalbook.report import words
 from evalbook.report.progress import Progress, experiment_progress, person_is_watching, progress_bar
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
+from evalbook.rows.datasets import hash_text
+from evalbook.rows.results import TASK
 
 
 class Ending(NamedTuple):
@@ -88,8 +91,18 @@ def with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan
     # A store that hangs must not use up the time that a call is given.
     patience = min(PATIENCE_SECONDS, max(0.5, (options.timeout or math.inf) / 4))
     reads, writes = options.cache is True, not isinstance(client, ScratchClient)
-    cache = Cache(cache_location_of(client), reads, writes, patience)
-    return [replace(plan, cache=cache) for plan in plans]
+    location = cache_location_of(client)
+    return [
+        replace(plan, cache=Cache(location, _code_hashes(plan), reads, writes, patience))
+        for plan in plans
+    ]
+
+
+def _code_hashes(plan: Plan) -> dict[str, str]:
+    record = plan.record
+    codes = {name: [each.code.fingerprint] for name, each in record.evaluators.items()}
+    task = {TASK: [record.task.fingerprint, record.params]}
+    return {step: hash_text(canonical(code)) for step, code in (codes | task).items()}
 
 
 def showing(

@@ -21,9 +21,13 @@ class Cache(NamedTuple):
     """Where the cache is, and what a call may do with it. It travels to workers."""
 
     location: str
+    codes: dict[str, str]
+    """A hash of each step's code and parameters, by the step's key."""
     reads: bool = True
     writes: bool = True
     patience: float = PATIENCE_SECONDS
+    is_retry: bool = False
+    """Nothing is replayed, and nothing that other code replays is replaced."""
 
     def __repr__(self) -> str:
         return f"Cache({without_secrets(self.location)!r})"

@@ -9,9 +9,9 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
-from evalbook.caching.draws import finish
+from evalbook.caching.draws import CALLER, finish
 from evalbook.caching.exchanges import Exchange
-from evalbook.caching.replies import Reply
+from evalbook.caching.replies import Reply, true_status
 from evalbook.jsonable import Json
 
 _SDKS = ("openai", "anthropic")
@@ -94,11 +94,11 @@ class _SyncCaching(_Caching):
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         exchange, since = Exchange.of(request, self._key, blocks=True), time.monotonic()
         if exchange is None:
-            return self.inner.send(request, stream=stream, **options)
+            return self._ask(request, stream=stream, **options)
         if reply := finish(exchange.stored()):
             return self._replayed(request, reply)
         try:
-            response = self.inner.send(request, stream=stream, **options)
+            response = self._ask(request, stream=stream, **options)
         except BaseException:
             exchange.close()
             raise
@@ -108,6 +108,12 @@ class _SyncCaching(_Caching):
                 response.read()
         return response
 
+    def _ask(self, request: Any, **options: Any) -> Any:
+        response = self.inner.send(request, **options)
+        if _may_hide_a_rate_limit(response):
+            response.status_code = true_status(response.read())
+        return response
+
 
 class _AsyncCaching(_Caching):
     base = "AsyncClient"
@@ -115,11 +121,11 @@ class _AsyncCaching(_Caching):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         exchange, since = Exchange.of(request, self._key, blocks=False), time.monotonic()
         if exchange is None:
-            return await self.inner.send(request, stream=stream, **options)
+            return await self._ask(request, stream=stream, **options)
         try:
             if reply := await exchange.stored():
                 return self._replayed(request, reply)
-            response = await self.inner.send(request, stream=stream, **options)
+            response = await self._ask(request, stream=stream, **options)
         except BaseException:
             exchange.close()
             raise
@@ -128,6 +134,19 @@ class _AsyncCaching(_Caching):
             if not stream:
                 await response.aread()
         return response
+
+    async def _ask(self, request: Any, **options: Any) -> Any:
+        response = await self.inner.send(request, **options)
+        if _may_hide_a_rate_limit(response):
+            response.status_code = true_status(await response.aread())
+        return response
+
+
+def _may_hide_a_rate_limit(response: Any) -> bool:
+    """Within a run, even with the cache off, the SDK must raise for one to be waited out."""
+    is_json = response.headers.get("content-type", "").startswith("application/json")
+    is_answer = response.request.method == "POST" and response.status_code == 200
+    return is_json and is_answer and CALLER.get() is not None
 
 
 class _Relay:

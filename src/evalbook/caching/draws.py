@@ -1,4 +1,8 @@
-"""The cached calls within one call of a task or evaluator. Equal ones are separate draws."""
+"""The cached calls within one call of a task or evaluator. Equal ones are separate draws.
+
+An entry is shared by all code that makes the call, and a failure never changes it. Code that fails
+on it gets an entry of its own in front of it, which is empty until that code has asked anew.
+"""
 
 import hashlib
 import itertools
@@ -25,10 +29,14 @@ from evalbook.tracing.usage import CACHE_HITS, CACHE_MISSES, CACHED_AT
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
+_EMPTY = "null"
+
 
 class CacheUse(msgspec.Struct):
     """What one call of a task or evaluator did with the cache."""
 
+    code: str
+    """A hash of that task or evaluator, with its parameters."""
     hits: int = 0
     misses: int = 0
     age: int = 0
@@ -36,7 +44,7 @@ class CacheUse(msgspec.Struct):
     places: set[str] = set()
     """Those of the draws that this run has made."""
     last: list[str] = []
-    """The keys to drop if the call fails: the last entry's, and the last one's within that."""
+    """The keys to blame if the call fails: the last entry's, and the last one's within that."""
     problem: str | None = None
 
 
@@ -85,6 +93,7 @@ class Draws:
         self,
         cache: Cache,
         span: CallSpan,
+        step: str,
         experiment_id: str,
         example_id: str,
         repetition: int,
@@ -92,7 +101,7 @@ class Draws:
     ) -> None:
         self.cache, self.span, self._experiment_id = cache, span, experiment_id
         self._example_id, self._repetition = example_id, repetition
-        self.use = CacheUse(places=set(places))
+        self.use = CacheUse(cache.codes[step], places=set(places))
         self._lock = threading.Lock()
         self._marks: dict[int, dict[str, int]] = {}
 
@@ -169,18 +178,36 @@ class Draw:
     within: list[str] = field(default_factory=list)
     """The places of the draws that it made itself."""
     claimed: Entry | None = None
+    own_keys: dict[str, str] = field(default_factory=dict)
+    """Where the answer goes in place of a shared entry, by that entry's key."""
 
     async def find(self, kind: type[Value]) -> tuple[int, Value] | None:
-        if (cache := self.draws.cache).reads and cache.writes:
+        """When the entry to replay was made, and its value."""
+        cache, use, found = self.draws.cache, self.draws.use, None
+        if cache.reads and cache.writes:
             self.claimed = cache.location, self.key
             await claim(self.claimed, self.draws.span, blocks=self.blocks)
-        found = await self.draws.read(self.key, kind, blocks=self.blocks)
+        if cache.reads:
+            found = await _try(cache, use, lambda s: self._look_up(s, kind), False, self.blocks)
         self.draws.count(found[0] if found else None)
         return found
 
+    def _look_up(self, store: Store, kind: type[Value]) -> tuple[int, Value] | None:
+        key = self.key
+        if (shared := store.cache_entry(key)) is None:
+            return None
+        own_key = _own_key(key, shared[0], self.draws.use.code)
+        own = store.cache_entry(own_key)
+        made_at, value = own or shared
+        if own or self.draws.cache.is_retry:
+            self.own_keys[key] = own_key
+        if value == _EMPTY or self.draws.cache.is_retry:
+            return None
+        return made_at, msgspec.convert(decode(value), kind)
+
     async def keep(self, request: dict[str, Json], value: object) -> None:
-        request = {"draw": self.number + 1, **request}
-        await self.draws.write(self.key, request, value, blocks=self.blocks)
+        key, request = self.own_keys.get(self.key, self.key), {"draw": self.number + 1, **request}
+        await self.draws.write(key, request, value, blocks=self.blocks)
 
     def settle(self, last_within: Iterable[str] = ()) -> None:
         """It has its answer, new or replayed."""
@@ -202,11 +229,23 @@ class Draw:
 
 
 async def drop_last(cache: Cache, use: CacheUse, *, blocks: bool) -> None:
-    """The last entry proved useless, so an equal call is asked anew, in its place."""
+    """The last entry proved useless to this code, which asks anew. Other code still replays it."""
     keys, use.last = use.last, []
     use.places.difference_update(keys)
+
+    def hide(store: Store) -> None:
+        shared = {key: entry[0] for key in keys if (entry := store.cache_entry(key))}
+        own = (_own_key(key, made_at, use.code) for key, made_at in shared.items())
+        if rows := [EntryRow(key, now(), "", "", _EMPTY, _EMPTY) for key in own]:
+            store.put_cache_entries(rows)
+
     if keys and cache.writes:
-        await _try(cache, use, lambda store: store.drop_cache_entries(keys), True, blocks)
+        await _try(cache, use, hide, True, blocks)
+
+
+def _own_key(key: str, made_at: int, code: str) -> str:
+    """With the shared entry's time, so that a refresh of that gives all code a fresh start."""
+    return digest([key, made_at, code])
 
 
 async def _try(

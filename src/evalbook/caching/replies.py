@@ -9,7 +9,8 @@ _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 LAST_EVENT = re.compile("|".join(map(re.escape, ("[DONE]", *_LAST_EVENTS))).encode())
 _ANSWERS = ("choices", "data", "content", "output")
-_BAD_ENDINGS = ("content_filter", "refusal", "error")
+_BAD_ENDINGS = ("content_filter", "refusal", "error", "schema_enforcement_failed")
+_SLOW_DOWN = {"429": 429, "rate_limit_error": 429, "529": 529, "overloaded_error": 529}
 
 
 class Reply(NamedTuple):
@@ -26,6 +27,19 @@ def whole_reply(content_type: str, body: bytes) -> Reply | None:
         return Reply(content_type, text) if is_whole(text) else None
     except (ValueError, AttributeError, TypeError):  # It has no shape that is known here.
         return None
+
+
+def true_status(body: bytes) -> int:
+    """Of an HTTP 200. A gateway that has sent that status puts a rate limit in the body."""
+    if b'"error"' not in body:
+        return 200
+    try:
+        reply = decode(body.decode())
+        errors = [part.get("error") or {} for part in (reply, *(reply.get("choices") or ()))]
+        codes = [str(error.get(name)) for error in errors for name in ("code", "type")]
+    except (ValueError, AttributeError, TypeError):
+        return 200
+    return next((_SLOW_DOWN[code] for code in codes if code in _SLOW_DOWN), 200)
 
 
 def _is_whole_document(text: str) -> bool:

@@ -17,6 +17,8 @@ _INCIDENTAL_HEADER = re.compile(
     r"|x-(stainless|amz|b3|datadog)-.*|.*(idempotency|trace|request-id|correlation-id).*"
     r"|openai-(organization|project)|anthropic-workspace-id"
 )
+# It only picks the provider's machine, and OpenAI's Agents SDK makes one up for every run.
+_INCIDENTAL_PARAMETERS = ("prompt_cache_key",)
 
 
 def question_of(request: Any) -> dict[str, Json] | None:
@@ -40,7 +42,7 @@ def question_of(request: Any) -> dict[str, Json] | None:
             if not _INCIDENTAL_HEADER.fullmatch(name) and not SECRET_NAME.search(name)
         },
         # The order of the parameters is the SDK's. Any deeper order reaches the model.
-        "body": dict(sorted(body.items())),
+        "body": {name: body[name] for name in sorted(body) if name not in _INCIDENTAL_PARAMETERS},
     }
 
 

@@ -166,7 +166,7 @@ class Call:
         if about.cache is None or not self._span.is_recording():
             return None
         if self._draws is None:
-            run = about.experiment_id, about.example.id, about.repetition
+            run = self.step.key, about.experiment_id, about.example.id, about.repetition
             vars(self).setdefault("_draws", Draws(about.cache, self._span, *run, about.drawn))
         return self._draws
 

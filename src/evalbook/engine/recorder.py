@@ -46,7 +46,7 @@ class RunRecorder:
         """
         subject = self._subject = self._subject or self._new_subject()
         if subject.cache and (anew or self._drawn):
-            cache = subject.cache._replace(reads=False) if anew else subject.cache
+            cache = subject.cache._replace(is_retry=anew)
             subject = replace(subject, cache=cache, drawn=self._drawn)
         if self._mirror is None:
             return steps, subject, new_span_id()

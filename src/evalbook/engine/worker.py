@@ -153,7 +153,7 @@ class Worker:
 
     async def _tend_cache(self, failure: Failure | None, use: CacheUse) -> None:
         if failure and not failure.throttled and self.plan.cache:
-            # It may be what the call choked on, and would fail every later run too.
+            # It may be what the call choked on, and would fail every later run of this code too.
             await drop_last(self.plan.cache, use, blocks=False)
         if use.problem:
             self.warnings.once(use.problem.partition(",")[0], use.problem)

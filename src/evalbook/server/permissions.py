@@ -126,7 +126,6 @@ CALLS: dict[str, str] = {
     "recent_cache_entries": VIEWER,
     "cache_outline": VIEWER,
     "put_cache_entries": EDITOR,
-    "drop_cache_entries": EDITOR,
     "clear_cache": ADMIN,
     # Keys.
     "keys": ADMIN,

@@ -225,13 +225,11 @@ class Store(Protocol):
         """When it was made, and its value."""
 
     def recent_cache_entries(self, example: str | None, not_by: str | None) -> list[EntryRow]:
-        """The newest, without their values: of one example, or not by one experiment, or all."""
+        """The newest calls, without values: of one example, or not by one experiment, or all."""
 
     def cache_outline(self) -> CacheOutline: ...
 
     def put_cache_entries(self, entries: list[EntryRow]) -> None: ...
-
-    def drop_cache_entries(self, keys: list[str]) -> None: ...
 
     def clear_cache(self, before: int | None) -> int:
         """Delete the entries made before this time, or all. Returns their number."""

@@ -22,6 +22,7 @@ class SqlCache:
     def recent_cache_entries(self, example: str | None, not_by: str | None) -> list[EntryRow]:
         column = cache.c
         query = select(*(literal("null") if each is column.value else each for each in column))
+        query = query.where(column.request != "null")
         if example is not None:
             query = query.where(column.example == example)
         if not_by is not None:
@@ -38,10 +39,6 @@ class SqlCache:
     def put_cache_entries(self, entries: list[EntryRow]) -> None:
         with self.database.writing() as connection:
             upsert(connection, cache, entries)
-
-    def drop_cache_entries(self, keys: list[str]) -> None:
-        with self.database.writing() as connection:
-            connection.execute(cache.delete().where(cache.c.key.in_(keys)))
 
     def clear_cache(self, before: int | None) -> int:
         old = [] if before is None else [cache.c.created_at < before]
