@@ -4,7 +4,7 @@ import os
 import weakref
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-from evalbook.store.locations import open_store, resolve, scratch_store, without_secrets
+from evalbook.store.locations import for_pickle, open_store, resolve, scratch_store, without_secrets
 from evalbook.store.protocol import ClosableStore, Store
 
 Holder = TypeVar("Holder")
@@ -46,7 +46,7 @@ class Client:
         return f"Client({location_of(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._location,)
+        return Client, (for_pickle(self._location),)
 
 
 class ScratchClient(Client):

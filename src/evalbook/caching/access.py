@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from evalbook.errors import StoreError
-from evalbook.store.locations import open_store, without_secrets
+from evalbook.store.locations import open_store, resolve, without_secrets
 from evalbook.store.protocol import Store
 
 PATIENCE_SECONDS = 5.0
@@ -38,7 +38,8 @@ class Cache(NamedTuple):
             return operation(open_store(self.location))
         overdue = _overdue[self.location, writes]
         if not overdue:
-            future = _on_thread(lambda: operation(open_store(self.location)))
+            # A Dask worker finds the password in its own environment.
+            future = _on_thread(lambda: operation(open_store(resolve(self.location))))
             if blocks:
                 wait([future], self.patience)
             else:

@@ -75,11 +75,15 @@ class Options:
         found = re.fullmatch(r"processes=([1-9][0-9]{0,3})", self.executor) if is_text else None
         return int(found[1]) if found else None
 
+    @property
+    def uses_dask(self) -> bool:
+        return not (self.executor is None or self.executor == "processes" or self.processes)
+
     def _check_executor(self) -> None:
         executor = self.executor
         if isinstance(executor, str) and ":" in executor:
             require_extra("dask", "A Dask scheduler as executor", "distributed")
-        elif not (executor == "processes" or self.processes or _is_dask_client(executor)):
+        elif self.uses_dask and not _is_dask_client(executor):
             raise UsageError(
                 'executor must be "processes", a count such as "processes=4", a blocking Dask '
                 f"Client, or a scheduler's address such as tcp://127.0.0.1:8786, not {executor!r}."

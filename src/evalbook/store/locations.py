@@ -3,6 +3,9 @@
 import functools
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import cast
 from urllib.parse import unquote
@@ -16,6 +19,8 @@ from evalbook.store.sql.sqlite import DEFAULT_FOLDER, ScratchDatabase, SqliteFil
 _MISTYPED_URL = re.compile(r"^(postgres(ql)?|https?):|^(localhost|[\d.]+):\d+/?$|\bpassword=")
 
 _SECRET_PARAMETER = re.compile("password|secret|scram", re.IGNORECASE)
+
+_is_leaving = ContextVar("is_leaving", default=False)
 
 
 def resolve(location: str | os.PathLike[str] | None) -> str:
@@ -82,6 +87,20 @@ def without_secrets(location: str) -> str:
         if not _SECRET_PARAMETER.search(unquote(parameter.partition("=")[0]))
     )
     return f"{scheme}://{credentials.partition(':')[0]}{at}{address}{'?' * bool(kept)}{kept}"
+
+
+@contextmanager
+def pickling_for_other_machines() -> Iterator[None]:
+    token = _is_leaving.set(True)
+    try:
+        yield
+    finally:
+        _is_leaving.reset(token)
+
+
+def for_pickle(location: str) -> str:
+    """Users' code may hold a dataset or an experiment, and with it the store's location."""
+    return without_secrets(location) if _is_leaving.get() else location
 
 
 def _nearest_folder() -> Path:

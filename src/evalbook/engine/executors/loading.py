@@ -1,6 +1,7 @@
 """Starts or reaches a pool of workers, and sees that they can load the users' code."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from evalbook.engine.plans import Plan
 from evalbook.engine.runtime.stop import Stop
 from evalbook.engine.runtime.threads import Threads
 from evalbook.errors import UsageError
+from evalbook.store.locations import pickling_for_other_machines
 
 _QUIET_SECONDS = 10
 
 
 async def start_pool(plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads) -> Pool:
-    opening: asyncio.Future[Any] = threads.run(_open_pool, plans, options, threads)
+    opening: asyncio.Future[Any] = threads.run(_open_without_password, plans, options, threads)
     either = [opening, stop.requested]
     if not (await asyncio.wait(either, timeout=_QUIET_SECONDS, return_when="FIRST_COMPLETED"))[0]:
         options.log.warning("Waiting for a worker to start and load the code.")
@@ -30,12 +32,17 @@ async def start_pool(plans: Sequence[Plan], options: Options, stop: Stop, thread
     return pool
 
 
+def _open_without_password(plans: Sequence[Plan], options: Options, threads: Threads) -> Pool:
+    with pickling_for_other_machines() if options.uses_dask else contextlib.nullcontext():
+        return _open_pool(plans, options, threads)
+
+
 def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> Pool:
     steps = {(at, step.key): step for at, plan in enumerate(plans) for step in plan.steps}
     bundler = Bundler(steps, options.timeout, options.set_global_tracer_provider)
     bundle = bundler.checked()
     pool: Pool
-    if options.executor == "processes" or options.processes:
+    if not options.uses_dask:
         pool = ProcessPool(options.processes, options.concurrency, threads)
     else:
         from evalbook.engine.executors.dask import DaskPool

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from evalbook.binding.steps import Step
 from evalbook.engine.calls import Attempt, Subject
 from evalbook.engine.executors.bundle import StepKey
@@ -19,6 +21,7 @@ from evalbook.engine.runtime.stop import Stop
 from evalbook.engine.runtime.threads import Threads
 from evalbook.rows.clock import now
 from evalbook.rows.results import TASK
+from evalbook.store.locations import without_secrets
 
 _ORDER_MICROSECONDS = 20_000
 """Long enough to pay for the journey, and short enough that a death repeats little."""
@@ -66,6 +69,9 @@ class RemoteExecutor:
         is_async = self._is_shared and steps[0].is_async
         if self._is_shared:  # An async step must not hold a thread while it waits.
             steps = list(itertools.takewhile(lambda step: step.is_async == is_async, steps))
+        if self._is_shared and (cache := subject.cache):  # Dask's connections are clear text.
+            location = without_secrets(cache.location)
+            subject = replace(subject, cache=cache._replace(location=location))
         keys = [(at, step.key) for step in steps]
         request = Request(keys, subject, span_id, subject.attachments())
         reply = asyncio.get_running_loop().create_future()
