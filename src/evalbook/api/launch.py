@@ -36,6 +36,8 @@ class Ending(NamedTuple):
     experiment: Experiment
     note: str
     comparison: Comparison | None
+    has_unstored_errors: bool = False
+    """An evaluator never scored, which its earlier scores in the summary do not show."""
 
     def shown(self, summary: Summary | None) -> list[RenderableType]:
         parts = [show_summary(summary)] if summary else []
@@ -72,9 +74,8 @@ def launch(
         )
     log.info(f"{record.name!r} is {record.status.lower()}. {note}".strip())
     comparison = baseline and compare_stored(baseline, Stored(plan.store, record))
-    return conclude(
-        Ending(described(Experiment, client, record), note, comparison), options, report
-    )
+    experiment = described(Experiment, client, record)
+    return conclude(Ending(experiment, note, comparison, bool(stats.never_scored)), options, report)
 
 
 def conclude(ending: Ending, options: Options, report: Callable[[Any], None] | None) -> Experiment:

@@ -187,7 +187,7 @@ def call(function: Callable[..., object], subject: object, **arguments: Any) -> 
 
 
 def print_ending(ending: Ending, as_json: bool) -> Summary:
-    experiment, _, comparison = ending
+    experiment, comparison = ending.experiment, ending.comparison
     summary = experiment.summary()
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
@@ -200,6 +200,6 @@ def print_ending(ending: Ending, as_json: bool) -> Summary:
 def _report(ending: Ending, as_json: bool) -> None:
     summary, comparison = print_ending(ending, as_json), ending.comparison
     finished = comparison.candidate.finished if comparison else summary.status == "COMPLETED"
-    errored = any(metric.errored for metric in summary.metrics.values())
+    errored = ending.has_unstored_errors or any(each.errored for each in summary.metrics.values())
     if summary.failed or errored or summary.total_errors or not finished:
         raise click.exceptions.Exit(1)

@@ -11,6 +11,7 @@ from evalbook.engine.calls import Attempt, Subject
 from evalbook.engine.failures import Failure
 from evalbook.engine.jobs import Job
 from evalbook.engine.plans import Plan
+from evalbook.engine.rescoring import Outcome, Waiting
 from evalbook.engine.writer import Writer
 from evalbook.jsonable import encode
 from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow, Spending, Superseded
@@ -22,9 +23,16 @@ from evalbook.tracing.mirror import Mirror
 class RunRecorder:
     _drawn: frozenset[str] = frozenset()
 
-    def __init__(self, plan: Plan, writer: Writer, tracer: Tracer | None, job: Job) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        writer: Writer,
+        waiting: dict[str, Waiting],
+        tracer: Tracer | None,
+        job: Job,
+    ) -> None:
         self._plan, self._record, self.job = plan, plan.record, job
-        self._writer, self._tracer = writer, tracer
+        self._writer, self._waiting, self._tracer = writer, waiting, tracer
         self.row = job.stored if job.stored and job.stored.error is None else None
         self._subject: Subject | None = None
         self._mirror: Mirror | None = None
@@ -78,7 +86,10 @@ class RunRecorder:
             if attempt.results and attempt.results[0].name:  # One of several has a name too.
                 self._require_free_names(step, attempt)
             rows = self._evaluation_rows(step, attempt, spending)
-            writer.put(self._record.id, None, rows, spans, superseded)
+            if step.key in self._waiting:
+                self._waiting[step.key].add(Outcome(rows, spans, superseded))
+            else:
+                writer.put(self._record.id, None, rows, spans, superseded)
             self._evaluations += rows
         if self._mirror:
             self._reflect(step, attempt)

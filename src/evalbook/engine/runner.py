@@ -7,20 +7,19 @@ from dataclasses import replace
 
 from evalbook.engine.executors.local import LocalExecutor
 from evalbook.engine.jobs import Job, JobPage
-from evalbook.engine.lease import Lease
 from evalbook.engine.reuse import Reuse
 from evalbook.engine.totals import compute_totals
 from evalbook.engine.unsaved import store_unsaved, unsaved_path
 from evalbook.engine.worker import Worker
 from evalbook.errors import StoreError
-from evalbook.rows.experiments import Total
+from evalbook.rows.experiments import ExperimentRecord, Total
+from evalbook.store.protocol import Store
 
 
 class Runner:
-    def __init__(
-        self, worker: Worker, lease: Lease, pages: Iterator[JobPage], local: LocalExecutor
-    ) -> None:
-        self._worker, self._lease, self._pages, self._local = worker, lease, pages, local
+    def __init__(self, worker: Worker, pages: Iterator[JobPage], local: LocalExecutor) -> None:
+        self._worker, self._pages, self._local = worker, pages, local
+        self._rescoring, self._token = worker.rescoring, worker.rescoring.lease.owner.token
         self._plan, self._log = worker.plan, worker.options.log
         self.limiter, self.stop = worker.limiter, worker.limiter.stop
         self.jobs: deque[Job] = deque()
@@ -38,21 +37,29 @@ class Runner:
             self._take_over(plan.reuse)
         self._recovered = unsaved_path(plan.record.id).is_file()
         if self._recovered:
-            runs = store_unsaved(plan.store, plan.record, self._lease.owner.token)
+            runs = store_unsaved(plan.store, plan.record, self._token)
             self._log.warning(f"Stored the results that were kept in a file: {runs:,} runs.")
 
     def _take_over(self, reuse: Reuse) -> None:
         plan, names = self._plan, self._plan.record.evaluators.keys()
-        runs = succeeded = scores = 0
+        runs = succeeded = scores = labels = 0
         for batch in reuse.batches(plan.store, plan.record):
             if self.stop.abandoned.done():
                 return
-            plan.store.write([replace(batch, token=self._lease.owner.token)])
+            plan.store.write([replace(batch, token=self._token)])
             runs += len(batch.runs)
             succeeded += sum(run.error is None for run in batch.runs)
             rows = (row for row in batch.evaluations if row.evaluator in names)
             scores += len({(row.ordinal, row.repetition, row.evaluator) for row in rows})
+            others = (row for row in batch.evaluations if row.evaluator not in names)
+            labels += sum(row.has_answer for row in others)
         self._log.warning(reuse.notice(plan.record, runs, scores, succeeded * len(names) - scores))
+        if left := _count_labels(reuse.store, reuse.record) - labels:
+            self._log.warning(
+                f"Of people's labels, {labels:,} came along and {left:,} stayed with the earlier "
+                f"experiment, {reuse.record.id}. A label comes only with its run, and only if the "
+                "example's input and expected value are unchanged."
+            )
 
     async def read_jobs(self) -> bool:
         """Queue a page of jobs, while the next is read. `False` when there is none."""
@@ -83,7 +90,11 @@ class Runner:
         self._unfinished -= is_done
         if is_done and self._is_first:
             self._is_first = False
-            await self._worker.background.run(self._lease.note_state)
+            await self._worker.background.run(self._note_state)
+
+    def _note_state(self) -> None:
+        with self._rescoring.lock:
+            self._rescoring.lease.note_state()
 
     async def summarise(self) -> None:
         plan, worker = self._plan, self._worker
@@ -101,8 +112,14 @@ class Runner:
         """Store how the experiment ended, once the writer is closed. Blocks."""
         plan, writer = self._plan, self._worker.writer
         failure, path = writer.failure, unsaved_path(plan.record.id)
+        for name, calls in self._rescoring.close().items():
+            plan.stats.never_scored.append(name)
+            self._log.error(
+                f"The evaluator {name!r} scored 0 of {calls:,} runs, so its earlier scores stand. "
+                "Mend it, and score again."
+            )
         try:
-            plan.stats.final_record = self._lease.release(
+            plan.stats.final_record = self._rescoring.lease.release(
                 finished=self._finished and not failure,
                 reason=self.stop.reason,
                 totals=self._final_totals(),
@@ -121,9 +138,10 @@ class Runner:
 
     def _final_totals(self) -> dict[str, Total]:
         plan, stats, recovered = self._plan, self._plan.stats, self._recovered
+        scored_by = plan.record.evaluators.keys() if recovered else stats.scored_by
         kept = plan.totals_after(
             new_outputs=bool(stats.tasks) or recovered,
-            scored_by=plan.record.evaluators if recovered else stats.scored_by,
+            scored_by=set(scored_by) - self._rescoring.waiting.keys(),
         )
         redone = {total.evaluator for total in self._totals.values()}
         kept = {name: total for name, total in kept.items() if total.evaluator not in redone}
@@ -131,3 +149,9 @@ class Runner:
             what, names = "outputs" if stats.tasks else "runs", ", ".join(map(repr, stale))
             self._log.warning(f"The {what} changed, so {names} must be computed again.")
         return kept | self._totals
+
+
+def _count_labels(store: Store, record: ExperimentRecord) -> int:
+    metrics = (each for each in store.metrics(record.id) if each.evaluator not in record.evaluators)
+    names = {each.name for each in metrics if each.kind == "HUMAN"}
+    return sum(len(store.answers(record.id, name, 0, record.example_count)) for name in names)

@@ -11,10 +11,10 @@ from evalbook.engine.executors.local import LocalExecutor
 from evalbook.engine.executors.pool import Pool
 from evalbook.engine.executors.remote import RemoteExecutor
 from evalbook.engine.jobs import Job, job_pages
-from evalbook.engine.lease import Lease
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
 from evalbook.engine.rate_limiter import RateLimiter, SharedLimits
+from evalbook.engine.rescoring import Rescoring
 from evalbook.engine.runner import Runner
 from evalbook.engine.runtime.stop import GRACE_SECONDS, Stop
 from evalbook.engine.runtime.threads import Threads
@@ -41,23 +41,21 @@ async def carry_out(plans: Sequence[Plan], options: Options, stop: Stop, threads
             stack.push_async_callback(background.run, pool.close)
         owner = liveness.new_owner()
         stack.callback(liveness.release, owner)
-        leases = [Lease(plan, owner, options.prices) for plan in plans]
-        for lease in leases:
-            await background.run(lease.take)
-        await _Scheduler(leases, options, stop, threads, background, pool).run()
+        rescorings = [await background.run(Rescoring, p, owner, options.prices) for p in plans]
+        await _Scheduler(rescorings, options, stop, threads, background, pool).run()
 
 
 class _Scheduler:
     def __init__(
         self,
-        leases: list[Lease],
+        rescorings: list[Rescoring],
         options: Options,
         stop: Stop,
         threads: Threads,
         background: Threads,
         pool: Pool | None,
     ) -> None:
-        plans, self._options = [lease.plan for lease in leases], options
+        plans, self._options = [each.plan for each in rescorings], options
         self._stop, self._background = stop, background
         self._in_flight: dict[int, asyncio.Task[None]] = {}
         self._limits = SharedLimits(options)
@@ -66,14 +64,16 @@ class _Scheduler:
         tracer = connect(options.tracer_provider, set_global=options.set_global_tracer_provider)
         warnings = RunWarnings(options.log, names_experiments=len(plans) > 1)
         self._budget = Budget(options, warnings, stop)
-        self._writer = Writer(plans[0].store, ids, leases[0].owner.token, stop)
+        self._writer = Writer(plans[0].store, ids, rescorings[0].lease.owner.token, stop)
         self._remote = pool and RemoteExecutor(pool, background, limiters, stop, options)
         self._runners = []
-        for lease, pages, limiter in zip(leases, job_pages(plans), limiters.values(), strict=True):
+        for rescoring, pages in zip(rescorings, job_pages(plans), strict=True):
+            limiter = limiters[rescoring.plan.record.id]
             on_span = None if options.use_batch_span_processor else self._writer.put_span
             local = LocalExecutor(threads, options.timeout, on_span, limiter.may_go_on)
             worker = Worker(
-                lease.plan,
+                rescoring.plan,
+                rescoring,
                 options,
                 self._remote or local,
                 limiter,
@@ -83,7 +83,7 @@ class _Scheduler:
                 tracer,
                 background,
             )
-            self._runners.append(Runner(worker, lease, pages, local))
+            self._runners.append(Runner(worker, pages, local))
 
     async def run(self) -> None:
         stop = self._stop

@@ -18,6 +18,8 @@ class RunStats:
     failed: int = 0
     errored: int = 0
     scored_by: set[str] = field(default_factory=set)
+    never_scored: list[str] = field(default_factory=list)
+    """The evaluators whose earlier scores stand, since no call of theirs gave one."""
     models: set[str] = field(default_factory=set)
     """Those that the task called."""
     microseconds: int = 0

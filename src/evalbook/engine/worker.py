@@ -17,10 +17,12 @@ from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
 from evalbook.engine.rate_limiter import RateLimiter, back_off
 from evalbook.engine.recorder import RunRecorder
+from evalbook.engine.rescoring import Rescoring
 from evalbook.engine.runtime.threads import Threads
 from evalbook.engine.warnings import RunWarnings
 from evalbook.engine.writer import Writer
 from evalbook.rows.results import TASK, RunRow, SpanRow, Spending
+from evalbook.store.locations import without_secrets
 from evalbook.tracing.prices import spending_of
 from evalbook.tracing.usage import ModelCall, model_calls
 
@@ -28,6 +30,7 @@ from evalbook.tracing.usage import ModelCall, model_calls
 @dataclass(frozen=True, slots=True)
 class Worker:
     plan: Plan
+    rescoring: Rescoring
     options: Options
     executor: Executor
     limiter: RateLimiter
@@ -40,7 +43,7 @@ class Worker:
     async def run(self, job: Job) -> bool:
         """Returns whether the job was done, rather than dropped by a stop."""
         plan, writer = self.plan, self.writer
-        run = RunRecorder(plan, writer, self.tracer, job)
+        run = RunRecorder(plan, writer, self.rescoring.waiting, self.tracer, job)
         only_scoring = run.row is not None
         if plan.task and not only_scoring and not await self._settle([plan.task], run, True):
             return False
@@ -84,6 +87,8 @@ class Worker:
                     self._keep(step, attempt, await self._account(step, attempt), run)
                 else:
                     self._keep(step, attempt, _NOTHING, run)
+                if step.key in self.rescoring.waiting:
+                    await self.rescoring.accept(step.key, self.writer, self.background)
             steps, starts_run = steps[len(attempts) :], False
         return True
 
@@ -156,7 +161,12 @@ class Worker:
             # It may be what the call choked on, and would fail every later run of this code too.
             await drop_last(self.plan.cache, use, blocks=False)
         if use.problem:
-            self.warnings.once(use.problem.partition(",")[0], use.problem)
+            advice = _NO_PASSWORD if self._workers_lack_password() else ""
+            self.warnings.once(use.problem.partition(",")[0], use.problem + advice)
+
+    def _workers_lack_password(self) -> bool:
+        location = self.plan.cache.location if self.plan.cache else ""
+        return self.options.uses_dask and without_secrets(location) != location
 
     def _price(self, spans: list[SpanRow]) -> tuple[list[ModelCall], Spending]:
         calls = model_calls(spans)
@@ -168,3 +178,6 @@ def _was_costly(run: RunRow) -> bool:
 
 
 _NOTHING = Spending()
+_NO_PASSWORD = (
+    " Dask workers are not sent the store's password: set EVALBOOK_URL or PGPASSWORD on each."
+)
