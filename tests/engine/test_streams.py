@@ -127,3 +127,39 @@ def test_a_replayed_stream_has_no_first_output():
 
     first, second = (only_run(run(numbers(1), task)) for _ in range(2))
     assert (first.first_output_time is None, second.first_output_time) == (False, None)
+
+
+def delta(**fields):
+    return {"id": "c1", "model": "m", "choices": [{"index": 0, "delta": fields}]}
+
+
+@pytest.mark.parametrize(
+    ("opening", "output"),
+    [
+        (delta(role="assistant", content="", refusal=None), delta(content="Hi")),
+        ({"id": "c1", "choices": []}, delta(role="assistant", tool_calls=[{"id": "t1"}])),
+        ({"role": "assistant"}, {"step": 0}),
+        (
+            {"type": "message_start", "message": {"id": "m1", "role": "assistant"}},
+            {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "Hi"}},
+        ),
+        (
+            {"type": "response.created", "response": {"id": "r1"}},
+            {"type": "response.output_text.delta", "delta": "Hi"},
+        ),
+        (
+            {"candidates": [{"content": {"role": "model", "parts": [{"text": ""}]}}]},
+            {"candidates": [{"content": {"role": "model", "parts": [{"text": "Hi"}]}}]},
+        ),
+        (
+            {"type": "AIMessageChunk", "id": "run-1", "content": ""},
+            {"type": "AIMessageChunk", "id": "run-1", "content": "Hi"},
+        ),
+    ],
+)
+def test_a_chunk_without_output_is_not_the_first_output(opening, output):
+    def task(input):
+        yield from input
+
+    assert only_run(run([{"input": [opening]}], task)).first_output_time is None
+    assert only_run(run([{"input": [opening, output]}], task)).first_output_time is not None
