@@ -9,7 +9,6 @@ from support import completion, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.binding.identity import identity_of
 from evalbook.evaluators import PROMPTS, llm_judge
 
 DATA = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 1000
@@ -82,14 +81,6 @@ def test_passages_from_the_output_are_the_context_and_not_the_response(model, ou
 )
 def test_the_output_leaves_out_only_what_is_shown_apart(model, prompt, output, content):
     assert shown(model, prompt, output=output) == content
-
-
-@pytest.mark.parametrize(
-    ("prompt", "version"), [(FAITHFULNESS, 2), (PROMPTS["faithfulness"], 1), ("{output[a]}", 1)]
-)
-def test_only_a_judge_that_is_shown_something_else_scores_again(prompt, version):
-    judge = llm_judge(prompt, model="m", scale=(0, 1))
-    assert identity_of(judge.function).version == version
 
 
 def test_a_field_beside_the_expected_key_can_be_shown(model):

@@ -66,6 +66,13 @@ def test_they_equal_pytrec_evals_on_a_thousand_random_cases():
         ({"ids": ["x", 7]}, {"7": 2}),
         ('["x", "7"]', '{"7": 1, "x": 0, "y": null}'),
         (["x", "7"], "7"),
+        (["x", 7], {"doc_id": 7}),
+        (["x", 7], {"relevant_id": "7.0"}),
+        (["x", 7], "[7]"),
+        (["x", "7"], "{'7': 2, 'x': 0}"),
+        ([{"doc_id": "x"}, {"doc_id": 7}], {"query-id": 1, "corpus-id": 7, "score": 2}),
+        (["x", 7], [{"id": "x", "relevance": 0}, {"id": 7, "relevance": 3}]),
+        (["x", 7], [{"docid": "x", "is_relevant": False}, {"docid": 7, "is_relevant": True}]),
     ],
 )
 def test_the_forms_that_ids_come_in(output, expected):
@@ -81,12 +88,25 @@ def test_the_forms_that_ids_come_in(output, expected):
         (["a"], {"ids": ["a"], "answer": "x"}, "expected_key="),
         ("An answer.", ["a"], "no retriever's span"),
         ([{"text": "a"}], ["a"], "neither an id"),
+        (["a"], {"doc_ids": ["a"], "grades": [2]}, "expected_key="),
+        (["a", "b", "c"], [0, 1, 0], "looks like grades"),
+        ([7], {"page": 7}, "a grade or an id"),
+        (["a"], [{"id": "a", "label": "no"}], "not a number"),
+        (["a"], "[a]", "one id or several"),
         (["a"], None, "no expected value"),
     ],
 )
 def test_what_is_unclear_is_an_error(output, expected, message):
     with pytest.raises(eb.DataError, match=message):
         scores(output, expected)
+
+
+def test_a_column_of_any_name_holds_ids():
+    dataset = eb.create_dataset(
+        "a", [{"q": "?", "page": 7}], input_keys=["q"], output_keys=["page"]
+    )
+    found = run(dataset, lambda input: [8, 7], [ev.retrieval()])
+    assert found.summary().metrics["reciprocal_rank"].mean == 0.5
 
 
 def test_nothing_retrieved_scores_0_and_nothing_relevant_is_skipped():

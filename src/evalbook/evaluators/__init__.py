@@ -4,6 +4,7 @@
 expected value. A missing expected value is an evaluation error, never a score of 0.
 """
 
+from evalbook.evaluators.choices import multiple_choice
 from evalbook.evaluators.claims import faithfulness
 from evalbook.evaluators.classes import classification
 from evalbook.evaluators.criteria import rubric
@@ -26,6 +27,7 @@ __all__ = [
     "json_match",
     "json_schema",
     "llm_judge",
+    "multiple_choice",
     "numeric_match",
     "regex",
     "retrieval",

@@ -1,6 +1,7 @@
 """Finds a text's final answer, in prose or LaTeX, and the values that it may stand for."""
 
 from collections import deque
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ from unicodedata import normalize
 import regex
 
 from evalbook.evaluators.numerals import DIGITS, MINUS, plain_digits, plain_text
+from evalbook.evaluators.prose import ANSWER_WORD, BOLD, LEADS_TO, tagged_answer, without_markdown
 
 Value: TypeAlias = tuple[Fraction | str, ...]
 """One number, or the parts of a list. What is not worked out, such as a root, stays text."""
@@ -22,6 +24,7 @@ class Answer(NamedTuple):
     """What else the writer may have meant."""
     is_doubtful: bool = False
     """Whether the text around it speaks against the usual reading."""
+    is_percentage: bool = False
 
 
 _SCALES = {
@@ -86,6 +89,19 @@ _BOX = regex.compile(rf"\\(?:boxed|fbox)\s*(?:({_GROUP})|(?<=\s)([^\s$]+))")
 _MATH = regex.compile(
     r"(?:\\[a-zA-Z]+|(?<![\p{L}'])[a-zA-Z](?![\p{L}'])|\.(?=\d|\\)|[-+*/^_(){}\[\],; π√∞±×·\d²³])+"
 )
+_MARK = regex.compile(
+    rf"""{ANSWER_WORD} {LEADS_TO} (?! (?:not|n't)\b | 1[.)][ ].*\n+2[.)][ ] )
+    | \#{{4}} [ ]* (?= [^\p{{L}}\n]+ (?: [ ]\p{{Ll}}+ )? \.? [ \r]* (?:\n|$) )  # Not a heading.""",
+    regex.VERBOSE,
+)
+# A statement ends with its sentence, or where a remark on its number begins.
+_STATEMENT = regex.compile(
+    r"""[^\d\n.]{0,300}+ \.?\d .{0,300}?
+    (?= [.!?](?:\s|$) | (?:[,;]|[ ][-—])[ ]\p{L} | (?<![-+*/=×:,])[ ]\( | [。\n] | $ )""",
+    regex.VERBOSE,
+)
+_AFTERTHOUGHT = regex.compile(r"(?i)[.\s]*(?:$|\(|check|verif|expla|reason|note|confiden)")
+_BEFORE_NUMBER = regex.compile(r"(?i)(?:[^\p{L}\d]|about|approximately|exactly|\b[a-z] ?=)*+")
 _NOT_A_UNIT = regex.compile(r"\\[a-zA-Z]|[-+^!<>≤≥|√π]|(?<!\p{L})[abcinpqrxyz](?!\p{L})")
 _SPELLINGS = [
     (regex.compile(pattern), plain)
@@ -105,6 +121,7 @@ _SPELLINGS = [
         r"\\pm|\+/-": "±",
         r"\\(?:math|text)(?:bf|it|rm|)\s*\{([-\d.,\s$%]+)\}": r"\1",
         r"\\(?=[{}])": "",
+        r"(?<=[\d.] ?|\p{L})\[\d{1,2}\]": "",  # A citation.
     }.items()
 ]
 _BARE = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-", "{}() ")
@@ -112,30 +129,83 @@ _MAX_POWER, _MAX_POWER_CHARACTERS, _MAX_FORMULA_CHARACTERS = 999, 50, 1000
 
 
 def expected_answer(text: str) -> Answer | None:
-    """What is boxed, or all of a text that has no words, or else the last number."""
-    text = _tidied(text)
+    """What is boxed, or all of a text that has no words, or else as for a given answer."""
+    text = _tidied(tagged_answer(text) or text)
     bare = text.strip("$. \n")
     if _MATH.fullmatch(bare.rpartition("=")[2]) and _last_number(bare) and not _boxed(text):
         return _whole(bare)
-    return _boxed(text) or _last_number(text)
+    return _boxed(text) or _marked(text) or _last_number(text)
 
 
 def given_answer(text: str, wanted: Answer) -> Answer | None:
-    """What is boxed, or else the last number, or the last formula if one is wanted."""
-    text = _tidied(text)
+    """What is marked as the answer, or else the last number, or formula if one is wanted."""
+    written = tagged_answer(text) or text
+    text = _tidied(written)
     if boxed := _boxed(text):
         return boxed
     if not isinstance(wanted.value[0], Fraction) or len(wanted.value) > 1:
-        formulas = [each for each in _MATH.findall(text) if regex.search(r"[\dπ∞]", each)]
+        said = next((each[0] for each in _statements(text)), text)
+        formulas = [each for each in _MATH.findall(said) if regex.search(r"[\dπ∞]", each)]
         formula = formulas[-1].strip(" ,;*") if formulas else ""
         if len(wanted.value) == 1 and "," not in wanted.text:
             formula = formula.rpartition(", ")[2]
         if ":" not in wanted.text and formula:
             return _whole(formula)
-    return _last_number(text)
+    return _marked(text) or _in_bold(written, _last_number(text))
+
+
+def _statements(text: str) -> Iterator[regex.Match[str]]:
+    """What follows each mark such as "Answer:". The last comes first."""
+    for mark in reversed(list(_MARK.finditer(text))):
+        statement = _STATEMENT.match(text, mark.end())
+        if statement and (_is_short(statement[0]) or not _may_head_working(mark, statement)):
+            yield statement
+
+
+def _is_short(statement: str) -> bool:
+    return len(statement.split()) < 4 and not regex.search(r"\d ?[-+*×=]", statement)
+
+
+def _may_head_working(mark: regex.Match[str], statement: regex.Match[str]) -> bool:
+    """As an opening "Answer:" may, or "This is how to get the answer:"."""
+    text, before = mark.string, mark.string[max(0, mark.start() - 500) : mark.start()]
+    if not regex.match(r"\w+ ?[:\n]", mark[0]) or _AFTERTHOUGHT.match(text, statement.end()):
+        return False
+    return not regex.search(r"(?is)(?:\d.*\n|(?:^|\n)[# ]*final )[# ]*$", before)
+
+
+def _marked(text: str) -> Answer | None:
+    for statement in _statements(text):
+        start, end = statement.span()
+        if found := [each for each in _NUMBER.finditer(text, start, end) if not each["unit"]]:
+            leads = _BEFORE_NUMBER.fullmatch(text, start, found[0].start())
+            is_sum = regex.match(r" ?[-+*/×]|.*=", text[found[0].end() : end])
+            last = _read(found[-1])
+            return _or_else(_read(found[0]), last) if leads and not is_sum else last
+    return None
+
+
+def _in_bold(written: str, last: Answer | None) -> Answer | None:
+    """The one number that the last line with numbers has in bold, or else the `last`."""
+    line = next((each for each in reversed(written.split("\n")) if regex.search(r"\d", each)), "")
+    bold = [each for each in BOLD.findall(line) if regex.search(r"\d", each)]
+    if last and len(bold) == 1 and not regex.match(r"(?i)step|.*:$|\d+\.(?!\d)", bold[0]):
+        after = _tidied(line[line.index(f"**{bold[0]}") :])
+        number = _last_number(_tidied(bold[0]))
+        if number and len(_NUMBER.findall(after)) > 1 and "=" not in after:
+            return _or_else(number, last)
+    return last
+
+
+def _or_else(usual: Answer, other: Answer) -> Answer:
+    """Of a statement such as "41 apples in 3 days", which may also be "3 boxes cost 41"."""
+    return (
+        usual if other.value == usual.value else usual._replace(others=(*usual.others, other.value))
+    )
 
 
 def _tidied(text: str) -> str:
+    text = without_markdown(text)
     text = regex.sub("[¼-¾⅐-⅞]", lambda each: " " + normalize("NFKC", each[0]), text)
     text = plain_text(regex.sub(r"(?<![\d)][ ]?)−[ ]", "-", text))
     for pattern, plain in _SPELLINGS:
@@ -213,7 +283,9 @@ def _read(number: regex.Match[str]) -> Answer:
         others.append(-value)
         is_doubtful = not regex.search(r"\p{LC}$", number.string[: number.start()][-1:])
     sign = -1 if number["minus"] else 1
-    return Answer(written, (sign * value,), tuple((sign * each,) for each in others), is_doubtful)
+    is_percentage = bool(regex.match(r" ?(?:%|per ?cent\b)", number.string, pos=number.end()))
+    readings = tuple((sign * each,) for each in others)
+    return Answer(written, (sign * value,), readings, is_doubtful, is_percentage)
 
 
 def _has_decimal_commas(text: str) -> bool:
@@ -277,5 +349,6 @@ def _plain(text: str) -> Fraction | None:
 
 def _squeezed(formula: str) -> str:
     """Without the spaces, braces and products that are a matter of style."""
+    formula = regex.sub(r"^0?(\d\d?:\d\d)(?::00)?$", r"\1", formula)  # As a workbook stores a time.
     formula = regex.sub(r"\s|[*×·](?=\s*[π√a-z])", "", formula).translate({178: "^2", 179: "^3"})
     return regex.sub(r"(?<=√)[{(](\d+)[})]|\{(\w)\}", r"\1\2", formula)

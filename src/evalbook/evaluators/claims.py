@@ -6,10 +6,10 @@ from typing import Any
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError
-from evalbook.evaluators.fields import Fields, parsed_if_json
+from evalbook.evaluators.cells import unpacked
+from evalbook.evaluators.fields import Fields, field_among
 from evalbook.evaluators.judge_model import (
     JudgeModel,
-    field_among,
     require_key,
     sections,
     without_field,
@@ -30,6 +30,9 @@ from evalbook.tracing.steps import role_of
 from evalbook.tracing.task_trace import TaskTrace, steps_of
 
 _LABELS = ("supported", "unsupported")
+_TEXT_KEYS = ("text", "content", "page_content", "contents", "passage", "documents")
+_NOT_TEXT_KEYS = ("id", "ids", "score", "metadata")
+_NO_TEXT = ("", "none", "null", "nan", "n/a", "#n/a")
 _CLAIMS = {"type": "array", "items": verdict_schema(_LABELS, claim=TEXT)}
 _REPLY = (
     "List each claim that the response makes, and check it against the passages alone. A claim "
@@ -74,7 +77,7 @@ def faithfulness(
             passages = _retrieved(TaskTrace(trace))
         else:
             holders = {"output": output, "input": input, "metadata": metadata}
-            passages = parsed_if_json(field_among(context_key, holders))
+            passages = unpacked(field_among(context_key, holders))
         answer = fields.output(without_field(context_key, output))
         claims = []
         if answer is not None and str(answer).strip():
@@ -87,15 +90,18 @@ def faithfulness(
         if not claims:
             return EvaluationResult(explanation="The answer makes no claim.")
         # With no passage nothing is supported, whatever the model knows.
-        unsupported = [claim for claim, holds in claims if not holds or passages in ([], {}, "")]
+        has_passages = _says_something(passages)
+        unsupported = [claim for claim, holds in claims if not (holds and has_passages)]
         supported = len(claims) - len(unsupported)
         why = f"{supported} of {len(claims)} claims are supported."
+        why += "" if has_passages else " The passages are empty."
         why += "".join(f"\nUnsupported: {claim}" for claim in unsupported)
         return EvaluationResult(supported / len(claims), None, why)
 
     settings = {"context_key": context_key, "fields": fields, "model": model, "llm": llm}
     parameters = ["input", "output", "trace" if context_key is None else "metadata"]
-    return judge.evaluator(evaluate, parameters, Identity("faithfulness", settings), name)
+    identity = Identity("faithfulness", settings, version=2)
+    return judge.evaluator(evaluate, parameters, identity, name)
 
 
 def _retrieved(trace: TaskTrace) -> Json:
@@ -110,6 +116,17 @@ def _retrieved(trace: TaskTrace) -> Json:
             "with the answer and name their field with context_key=."
         )
     return list(dict.fromkeys(each.content for each in trace.documents))
+
+
+def _says_something(passages: Json) -> bool:
+    """Blanks, separators, and the ids and scores of documents without text, do not."""
+    if isinstance(passages, dict):
+        keys = passages.keys() & _TEXT_KEYS or passages.keys() - _NOT_TEXT_KEYS
+        return any(_says_something(passages[key]) for key in keys)
+    if isinstance(passages, list):
+        return any(map(_says_something, passages))
+    text = str(passages).strip().lower()
+    return text not in _NO_TEXT and any(map(str.isalnum, text))
 
 
 def _read(reply: object) -> list[tuple[str, bool]]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity, identity_of
 from evalbook.errors import DataError, UsageError, suggest
+from evalbook.evaluators.cells import lists_texts, unpacked
 from evalbook.evaluators.fields import Fields, as_text, composed, from_cell, unit_evaluator
 from evalbook.jsonable import Json, to_json
 from evalbook.records import EvaluationResult
@@ -44,7 +45,8 @@ class Classifier:
         return [named[pair] for pair in pairs], [*{names[each]: None for each in labels}] or None
 
     def _classes_of(self, output: Json, expected: Json) -> _Pair:
-        truth = _class(self.fields.expected(expected), "expected")
+        wanted = self.fields.expected(expected)
+        truth = _class(unpacked(wanted) if lists_texts(wanted) else wanted, "expected")
         answer = None if output is None else self.fields.output(output)
         return truth, None if answer is None else _class(answer, "output")
 
@@ -106,7 +108,7 @@ def classification(
             },
         )
 
-    identity = Identity("classification", {"fields": classifier.fields, **chosen}, version=2)
+    identity = Identity("classification", {"fields": classifier.fields, **chosen}, version=3)
     return unit_evaluator(evaluate, name, identity)
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from evalbook.binding.evaluator import Evaluator, read_metric_name
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, EvalbookError, UsageError
-from evalbook.evaluators.fields import Fields, parsed_if_json, quoted
+from evalbook.evaluators.cells import unpacked
+from evalbook.evaluators.fields import Fields, field_among, quoted
 from evalbook.evaluators.judge_model import (
     JudgeModel,
-    field_among,
     require_key,
     sections,
     without_field,
@@ -74,7 +74,7 @@ def rubric(
 
     def criteria_of(input: Json, expected: Json, metadata: Any) -> list[_Criterion]:
         holders = {"metadata": metadata, "expected value": expected, "input": input}
-        return shared if key is None else _read(parsed_if_json(field_among(key, holders)), name)
+        return shared if key is None else _read(unpacked(field_among(key, holders)), name)
 
     async def evaluate(
         *, output: Json, input: Json = None, expected: Json = None, metadata: Any = None
@@ -118,7 +118,8 @@ def rubric(
         "name": name,
     }
     parameters = ["input", "output", "expected", *["metadata"] * bool(key)]
-    return judge.evaluator(evaluate, parameters, Identity("rubric", settings), name, check=check)
+    identity = Identity("rubric", settings, version=2)
+    return judge.evaluator(evaluate, parameters, identity, name, check=check)
 
 
 def _shared(criteria: object, name: str) -> list[_Criterion]:

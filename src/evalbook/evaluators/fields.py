@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from evalbook.attachments.references import facts_of
 from evalbook.binding.evaluator import Evaluator, as_evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError, suggest
+from evalbook.evaluators.prose import without_reasoning
 from evalbook.jsonable import Json
 from evalbook.records import EvaluationResult
 
@@ -19,7 +20,7 @@ _MAX_QUOTED = 80
 
 @dataclass(frozen=True, slots=True)
 class Fields:
-    """Which parts of the output and of the expected value are compared."""
+    """Which parts of the output and of the expected value are compared. Reasoning never is."""
 
     output_key: str | None
     expected_key: str | None = None
@@ -47,10 +48,18 @@ class Fields:
     def output_text(self, output: Json) -> str:
         return _single_text(self.output(output), "output", "output_key")
 
+    def whole_output_text(self, output: Json) -> str:
+        """With its reasoning."""
+        return _single_text(self._field(output, self.output_key, "output"), "output", "output_key")
+
     def expected_text(self, expected: Json) -> str:
         return _single_text(self.expected(expected), "expected value", "expected_key")
 
     def _pick(self, value: Json, key: str | None, role: str) -> Json:
+        picked = self._field(value, key, role)
+        return without_reasoning(picked) if isinstance(picked, str) else picked
+
+    def _field(self, value: Json, key: str | None, role: str) -> Json:
         if key is None:
             return unwrapped(value) if self.unwrap else value
         if not isinstance(value, dict):
@@ -58,6 +67,20 @@ class Fields:
         if key not in value:
             raise DataError(f"The {role} has no key {key!r}. {suggest(key, value)}")
         return value[key]
+
+
+def field_among(key: str, holders: Mapping[str, Any]) -> Json:
+    """From the first holder that has it."""
+    dicts = [each for each in holders.values() if isinstance(each, Mapping)]
+    for each in dicts:
+        if each.get(key) is not None:
+            found: Json = each[key]
+            return found
+    *first, last = holders
+    known = [name for each in dicts for name in each if name != key]
+    raise DataError(
+        f"There is no {key!r} in the {', '.join(first)} or {last}. {suggest(key, known)}"
+    )
 
 
 def unit_evaluator(evaluate: Callable[..., Any], name: str, identity: Identity) -> Evaluator:

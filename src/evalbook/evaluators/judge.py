@@ -66,8 +66,7 @@ def llm_judge(
 
     bounds = min(scores.values()), max(scores.values())
     settings = {"template": template, "scores": scores, "model": model, "llm": llm}
-    version = 2 if template.shown_apart else 1  # In version 1, {output} showed those parts too.
-    identity = Identity("llm_judge", settings, version)
+    identity = Identity("llm_judge", settings, version=3)
     made = judge.evaluator(
         evaluate, template.names, identity, name, bounds, template.require_supplied
     )

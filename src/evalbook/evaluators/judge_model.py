@@ -1,13 +1,13 @@
 """What every judge is made from: a model, a way to reach it, and what it is shown."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from evalbook.binding.evaluator import Evaluator, as_evaluator
 from evalbook.binding.identity import Identity
-from evalbook.errors import DataError, UsageError, suggest
+from evalbook.errors import UsageError
 from evalbook.evaluators.endpoint import (
     attributes_of,
     client_or_default,
@@ -74,20 +74,6 @@ def sections(**values: Json) -> Prompt:
 def require_key(option: str, key: object) -> None:
     if not isinstance(key, str) or not key:
         raise UsageError(f"{option} must be the name of one field, not {key!r}.")
-
-
-def field_among(key: str, holders: Mapping[str, Any]) -> Json:
-    """From the first holder that has it."""
-    dicts = [each for each in holders.values() if isinstance(each, Mapping)]
-    for each in dicts:
-        if each.get(key) is not None:
-            found: Json = each[key]
-            return found
-    *first, last = holders
-    known = [name for each in dicts for name in each if name != key]
-    raise DataError(
-        f"There is no {key!r} in the {', '.join(first)} or {last}. {suggest(key, known)}"
-    )
 
 
 def without_field(key: str | None, value: Any) -> Any:

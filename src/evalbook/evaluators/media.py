@@ -1,5 +1,6 @@
 """Finds the media in what a judge is shown, so that they are not sent as text."""
 
+import base64
 import itertools
 import re
 import secrets
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 from evalbook.attachments.attachment import Attachment
 from evalbook.attachments.nested import replaced
 from evalbook.errors import DataError
-from evalbook.evaluators.fields import as_text
+from evalbook.evaluators.fields import as_text, parsed_if_json, quoted
 from evalbook.jsonable import Json
 
 _DATA_URL = re.compile(r"data:((?:image|audio|video)/[\w.+-]+|application/pdf)[^,\s]*;base64,")
@@ -20,7 +21,11 @@ _IMAGE = re.compile(
     re.ASCII,
 )
 
-
+# How PNG, JPEG, GIF, WebP or WAV, PDF and MP3 files begin in base64.
+_ENCODED_FILE = re.compile(
+    r"(iVBORw0KGg|[/_]9j[/_]|R0lGOD|UklGR|JVBERi0|SUQz)[\w+/\r\n-]{40,}=*", re.ASCII
+)
+_TYPE_KEYS, _DATA_KEYS = ("media_type", "mime_type", "mimeType"), ("data", "base64")
 _SOUNDS = {"audio/wav": "wav", "audio/mpeg": "mp3"}
 _PDF = "application/pdf"
 _SENT = ("image/png", "image/jpeg", "image/gif", "image/webp", *_SOUNDS, _PDF)
@@ -54,11 +59,42 @@ def prompt_of(value: Json, variable: str) -> Prompt:
         media.append(Media(attachment.data_url()))
         return token
 
-    first, *rest = as_text(replaced(value, stand_in)).split(token)
+    first, *rest = as_text(replaced(_with_attachments(value), stand_in)).split(token)
     prompt = pieces_of(first, variable)
     for each, text in zip(media, rest, strict=True):
         prompt += [each, *pieces_of(text, variable)]
     return prompt
+
+
+def _with_attachments(value: Json) -> Json:
+    """Providers other than OpenAI hold a file as bare base64, mostly beside its media type."""
+    if isinstance(value, list):
+        return list(map(_with_attachments, value))
+    if isinstance(value, dict):
+        kind = next((value[key] for key in _TYPE_KEYS if key in value), None)
+        is_file = isinstance(kind, str) and "/" in kind and not _TEXT.fullmatch(kind)
+        return {
+            key: _decoded(each, kind)
+            if is_file and key in _DATA_KEYS and isinstance(each, str)
+            else _with_attachments(each)
+            for key, each in value.items()
+        }
+    if not isinstance(value, str):
+        return value
+    if _ENCODED_FILE.fullmatch(value) or value.startswith(f"data:{_PDF};base64,"):
+        return _decoded(value, None)
+    if _ENCODED_FILE.search(value) and isinstance(parsed := parsed_if_json(value), list | dict):
+        return _with_attachments(parsed)  # Messages in a table's cell.
+    return value
+
+
+def _decoded(text: str, media_type: str | None) -> Attachment:
+    digits = "".join(text.rpartition(";base64,")[2].split()).rstrip("=")
+    try:  # Gemini's SDK writes the alphabet for URLs.
+        data = base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+    except ValueError:
+        raise DataError(f"{quoted(text)} is not a whole file in base64. Give all of it.") from None
+    return Attachment(data, media_type)
 
 
 def pieces_of(text: str, variable: str) -> Prompt:

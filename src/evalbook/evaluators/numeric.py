@@ -9,9 +9,12 @@ from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError
 from evalbook.evaluators.answers import Answer, Value, expected_answer, given_answer
+from evalbook.evaluators.cells import single_texts
 from evalbook.evaluators.fields import Fields, quoted, unit_evaluator, verdict
 from evalbook.jsonable import Json
 from evalbook.records import EvaluationResult
+
+_NOISE = Fraction(5, 10**15)  # A workbook shows 15 digits, and stores 0.1 + 0.2 with 17.
 
 
 def numeric_match(
@@ -21,7 +24,7 @@ def numeric_match(
     output_key: str | None = None,
     expected_key: str | None = None,
 ) -> Evaluator:
-    """1 when the output's boxed answer, or else its last number, equals the expected value's.
+    """1 when the number that the output marks as its answer, or else its last, is the expected.
 
     A number that matches in only one of two readings, as "1.250" does 1250, is an error.
 
@@ -47,28 +50,39 @@ def numeric_match(
     allowed = Fraction(str(tolerance))
 
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
-        text = fields.expected_text(expected)
+        reply, text = single_texts(fields, output, expected)
         if not (wanted := expected_answer(text)):
             raise DataError(f"The expected value has no number in it: {quoted(text)}.")
-        if not (given := given_answer(fields.output_text(output), wanted)):
+        if not (given := given_answer(reply, wanted)):
             return verdict(False, f"Expected {wanted.text}, and the output has no number.")
         # Only text can be read in two ways.
         if not isinstance(fields.expected(expected), str):
             wanted = Answer(wanted.text, wanted.value)
         if not isinstance(fields.output(output), str):
             given = Answer(given.text, given.value)
-        close = _agree(given, wanted, allowed)
+        stored = fields.expected(expected)
+        noise = abs(Fraction(stored)) * _NOISE if isinstance(stored, float) and stored % 1 else 0
+        close = _agree(given, wanted, allowed + noise)
         margin = f" ± {tolerance:g}" if tolerance else ""
         return verdict(close, f"Expected {wanted.text}{margin}, and the answer is {given.text}.")
 
     settings = {"fields": fields, "tolerance": tolerance}
-    return unit_evaluator(evaluate, name, Identity("numeric_match", settings, version=2))
+    return unit_evaluator(evaluate, name, Identity("numeric_match", settings, version=3))
 
 
 def _agree(given: Answer, wanted: Answer, tolerance: Fraction) -> bool:
     usual = _close(given.value, wanted.value, tolerance)
     if usual and given.text == wanted.text:
         return True
+    if not usual and given.is_percentage != wanted.is_percentage:
+        given, wanted = _with_share(given), _with_share(wanted)
+        # A workbook stores 25% as 0.25. A whole number more likely counts percent itself.
+        share = given.others[-1] if given.is_percentage else ()
+        if (
+            _close(share, wanted.value, min(tolerance, _NOISE))
+            and Fraction(share[0]).denominator > 1
+        ):
+            return True
     for one, other in ((given, wanted), (wanted, given)):
         for value in one.others:
             if _close(value, other.value, tolerance) != usual and (one.is_doubtful or not usual):
@@ -78,6 +92,12 @@ def _agree(given: Answer, wanted: Answer, tolerance: Fraction) -> bool:
                     "Have it written as a plain number, or return a number in place of text."
                 )
     return usual
+
+
+def _with_share(answer: Answer) -> Answer:
+    if not answer.is_percentage:
+        return answer
+    return answer._replace(others=(*answer.others, (Fraction(answer.value[0]) / 100,)))
 
 
 def _close(given: Value, wanted: Value, tolerance: Fraction) -> bool:

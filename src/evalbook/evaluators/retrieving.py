@@ -2,19 +2,24 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.engine.options import require_count
 from evalbook.errors import DataError
-from evalbook.evaluators.fields import Fields, parsed_if_json, quoted, unit_evaluator, unwrapped
+from evalbook.evaluators.cells import unpacked
+from evalbook.evaluators.fields import Fields, quoted, unit_evaluator, unwrapped
 from evalbook.jsonable import Json, to_json
 from evalbook.records import EvaluationResult, Span
 from evalbook.tracing.steps import role_of
 from evalbook.tracing.task_trace import TaskTrace, steps_of
 
-_SEPARATOR = re.compile(r"[,;|\s]")
+_SEPARATOR = re.compile(r"[,;|\s]|^\[")
+_ID_KEY = re.compile(r"_?id|pid|(doc(ument)?|corpus|passage|chunk)[-_ ]?(id|no)", re.I)
+_GRADE_KEY = re.compile(r"(?i)(is_)?(grade|rel|relevan(ce|t)|score|rating|label|gain|selected)")
+_FIELD_NAME = re.compile(rf"(.*[-_ ])?({_ID_KEY.pattern}|ids|relevant|expected|gold)", re.I)
+_GRADES = range(5)
 
 
 def retrieval(
@@ -27,7 +32,8 @@ def retrieval(
     """`recall@k`, `precision@k`, `ndcg@k`, `reciprocal_rank` and `average_precision`.
 
     The ranked ids are the output if that is a list, and else those of the trace's retriever span.
-    The expected value is a list of ids, or `{id: grade}`.
+    The expected value is one id, a list of ids or of dicts with an id and a grade, or
+    `{id: grade}`.
 
     Args:
         k: How many of the first results count. The last two metrics read the whole list.
@@ -43,13 +49,17 @@ def retrieval(
     prefix = "" if name == "retrieval" else f"{name}."
 
     def evaluate(
-        output: Json, expected: Json, trace: Sequence[Span] = ()
+        output: Json, expected: Json, trace: Sequence[Span] = (), dataset_row: Json = None
     ) -> list[EvaluationResult]:
-        grades = _grades(_inner(fields.expected(expected)))
+        judged = _inner(fields.expected(expected))
+        grades = {
+            id: grade for id, grade in _grades(judged, dataset_row or {}).items() if grade > 0
+        }
         if not grades:
             return []
         found = _inner(fields.output(to_json(output, "output")))
         ids = _ranked_ids(found, TaskTrace(trace if output_key is None else ()))
+        _require_ids(judged, grades, ids)
         gains = [grades.get(each, 0) for each in dict.fromkeys(ids)]
         ranks = [rank for rank, gain in enumerate(gains, 1) if gain]
         within = sum(rank <= k for rank in ranks)
@@ -69,35 +79,70 @@ def retrieval(
         ]
 
     settings = {"fields": fields, "k": int(k), "prefix": prefix}
-    return unit_evaluator(evaluate, name, Identity("retrieval", settings))
+    return unit_evaluator(evaluate, name, Identity("retrieval", settings, version=2))
 
 
 def _inner(value: Json) -> Json:
     """`{"relevant": [...]}` stands for its list, but `{"d1": 2}` is one graded id."""
-    value = _parsed(value)
-    inside = _parsed(unwrapped(value))
+    value = unpacked(value)
+    inside = unpacked(unwrapped(value))
     return inside if isinstance(inside, list | dict) else value
 
 
-def _parsed(value: Json) -> Json:
-    return parsed if isinstance(parsed := parsed_if_json(value), list | dict) else value
-
-
-def _grades(expected: Json) -> dict[str, float]:
-    """Of the relevant documents alone."""
-    if isinstance(expected, str) and _SEPARATOR.search(expected.strip()):
-        raise DataError(f'{quoted(expected)} may be one id or several. Write ["a", "b"], as JSON.')
-    if not isinstance(expected, dict):
-        ids = expected if isinstance(expected, list) else [expected] * (expected != "")
-        return dict.fromkeys(map(_id, ids), 1)
-    for key, grade in expected.items():
-        # Parquet and polars give each row the keys of every other row, as nulls.
-        if grade is not None and not isinstance(grade, int | float):
+def _grades(judged: Json, row: Collection[str]) -> dict[str, float]:
+    """`row` has the names of the example's columns, which are no ids."""
+    if isinstance(judged, list):
+        return dict(map(_judgement, judged))
+    if not isinstance(judged, dict):
+        if isinstance(judged, str) and _SEPARATOR.search(judged.strip()):
             raise DataError(
-                f"The grade of {key!r} is {quoted(grade)}, not a number. If the ids are in one "
-                "field, name it with expected_key=."
+                f'{quoted(judged)} may be one id or several. Write ["a", "b"], as JSON.'
             )
-    return {key: grade for key, grade in expected.items() if grade and grade > 0}
+        return {} if judged is None or not str(judged).strip() else {_id(judged): 1}
+    names = [key for key in judged if key in row or _FIELD_NAME.fullmatch(key)]
+    if names and len(judged) == 1:
+        return _grades(unwrapped(judged), ())
+    if any(_ID_KEY.fullmatch(key) and not isinstance(judged[key], list) for key in judged):
+        return dict([_judgement(judged)])
+    if names:
+        raise DataError(
+            f"The expected value has several fields: {quoted(list(judged))}. Name the one that "
+            "holds the ids with expected_key=, or write {id: grade}."
+        )
+    # Parquet and polars give each row the keys of every other row, as nulls.
+    return {_id(key): _grade(key, grade) for key, grade in judged.items() if grade is not None}
+
+
+def _judgement(document: Json) -> tuple[str, float]:
+    """A document that is listed without a grade is relevant."""
+    id = _id(document)
+    keys = list(filter(_GRADE_KEY.fullmatch, document)) if isinstance(document, dict) else []
+    if len(keys) > 1:
+        raise DataError(f"The grade of {id!r} may be any of {quoted(keys)}. Keep one.")
+    return id, _grade(id, document[keys[0]]) if keys else 1
+
+
+def _grade(id: str, grade: Json) -> float:
+    if not isinstance(grade, int | float):
+        raise DataError(
+            f"The grade of {id!r} is {quoted(grade)}, not a number. If the ids are in one field, "
+            "name it with expected_key=."
+        )
+    return grade
+
+
+def _require_ids(judged: Json, grades: dict[str, float], ranked: list[str]) -> None:
+    """Refuse numbers that may be grades where they were read as ids, or the other way round."""
+    if isinstance(judged, list) and len(judged) > 1 and all(each in _GRADES for each in judged):
+        if len(set(judged)) < len(judged) or (ranked and not any(map(str.isdecimal, ranked))):
+            raise DataError(f"{quoted(judged)} looks like grades, not ids. Write {{id: grade}}.")
+    elif isinstance(judged, dict) and len(judged) == 1:
+        ((key, value),) = judged.items()
+        if key.isalpha() and key in grades and key not in ranked and str(value) in ranked:
+            raise DataError(
+                f"In {quoted(judged)}, {value} may be a grade or an id. If it is the id, pass "
+                f"expected_key={key!r}."
+            )
 
 
 def _ranked_ids(output: Json, trace: TaskTrace) -> list[str]:
@@ -106,7 +151,7 @@ def _ranked_ids(output: Json, trace: TaskTrace) -> list[str]:
     if any(role_of(span) == "retriever" for span in steps_of(trace)):
         if any(each.id is None for each in trace.documents):
             raise DataError("The retriever's span has documents without ids. Return the ids.")
-        return [str(each.id) for each in trace.documents]
+        return [_id(str(each.id)) for each in trace.documents]
     if output is None:
         return []
     raise DataError(
@@ -116,12 +161,16 @@ def _ranked_ids(output: Json, trace: TaskTrace) -> list[str]:
 
 
 def _id(document: Json) -> str:
-    found = document.get("id") if isinstance(document, dict) else document
-    if type(found) is float and found.is_integer():  # As a data frame holds them beside a gap.
+    found = document
+    if isinstance(document, dict):
+        keys = ["id"] if "id" in document else list(filter(_ID_KEY.fullmatch, document))
+        found = document[keys[0]] if len(keys) == 1 else None
+    if type(found) is float and found.is_integer():
         found = int(found)
     if type(found) not in (str, int):
         raise DataError(f"{quoted(document)} is neither an id nor a dict with an `id`.")
-    return str(found)
+    # A data frame holds whole numbers as floats beside a gap, and writes them so.
+    return re.sub(r"^(\d+)\.0$", r"\1", str(found).strip())
 
 
 def _dcg(gains: Sequence[float]) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from evalbook.binding.evaluator import Evaluator, as_evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError, require_extra
+from evalbook.evaluators.cells import single_texts
 from evalbook.evaluators.encoder import encoder_for, require_source
 from evalbook.evaluators.endpoint import (
     fitted_to,
@@ -69,7 +70,7 @@ def semantic_similarity(
         require_client(llm, "semantic_similarity", embeds=True)
 
     async def evaluate(output: Json, expected: Json) -> EvaluationResult:
-        wanted, given = fields.expected_text(expected), fields.output_text(output)
+        given, wanted = single_texts(fields, output, expected)
         if not wanted.strip():
             raise DataError("The expected text is blank, so it has no meaning to compare with.")
         if not given.strip():
@@ -81,7 +82,8 @@ def semantic_similarity(
         if llm is None:
             encoder_for(source)
 
-    identity = Identity("semantic_similarity", {"fields": fields, "source": source, "llm": llm})
+    settings = {"fields": fields, "source": source, "llm": llm}
+    identity = Identity("semantic_similarity", settings, version=2)
     evaluator = as_evaluator(identity.attach(fitted_to(llm, evaluate)), name=name, bounds=(-1, 1))
     return replace(evaluator, precheck=precheck)
 

@@ -8,6 +8,7 @@ from typing import Any
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError
+from evalbook.evaluators.cells import unpacked
 from evalbook.evaluators.fields import (
     Fields,
     composed,
@@ -40,11 +41,11 @@ def json_match(
     fields = Fields(output_key, expected_key, unwrap=False)
 
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
-        wanted = parsed_if_json(fields.expected(expected))
+        wanted = parsed_if_json(unpacked(fields.expected(expected)))
         problems = listed(differences(parsed_if_json(fields.output(output)), wanted))
         return verdict(not problems, problems or "The output equals the expected value.")
 
-    return unit_evaluator(evaluate, name, Identity("json_match", {"fields": fields}, version=2))
+    return unit_evaluator(evaluate, name, Identity("json_match", {"fields": fields}, version=3))
 
 
 def json_schema(
@@ -79,7 +80,9 @@ def json_schema(
         return verdict(not problems, problems or "The output fits the schema.")
 
     return unit_evaluator(
-        evaluate, name, Identity("json_schema", {"fields": fields, "schema_text": schema_text})
+        evaluate,
+        name,
+        Identity("json_schema", {"fields": fields, "schema_text": schema_text}, version=2),
     )
 
 

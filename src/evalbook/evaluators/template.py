@@ -9,6 +9,7 @@ from typing import Any
 from evalbook.errors import DataError, UsageError, suggest
 from evalbook.evaluators.fields import Fields, as_text, quoted, unwrapped
 from evalbook.evaluators.media import Image, Prompt, pieces_of, prompt_of
+from evalbook.evaluators.prose import without_reasoning_blocks
 from evalbook.jsonable import Json, to_json
 from evalbook.records import Example
 from evalbook.tracing.task_trace import NOTHING_TRACED, READINGS, TaskTrace
@@ -17,6 +18,7 @@ OUTPUT_NAMES = ("output", "experiment_output")
 EXPECTED_NAMES = ("expected", "reference", "dataset_output")
 EXAMPLE_NAMES = ("input", *EXPECTED_NAMES, "metadata", "example", "dataset_row")
 
+_REPLY_NAMES = (*OUTPUT_NAMES, "first", "second", "response")
 _KEY = re.compile(r"\[([^\[\]{}]+)\]|\.(\w+)")
 _BRACES = re.compile(rf"\{{\{{|\}}\}}|\{{(?P<name>\w+)(?P<keys>(?:{_KEY.pattern})*)\}}|[{{}}]")
 _ESCAPE_HINT = "For a brace that is just text, write {{ or }}."
@@ -117,6 +119,8 @@ class Template:
             value, place = _member(value, key, place), f"{place}[{key}]"
         if not variable.keys and variable.name not in ("metadata", "dataset_row", "example"):
             value = unwrapped(value)
+        if variable.name in _REPLY_NAMES:
+            value = without_reasoning_blocks(value)
         is_expected = variable.name in EXPECTED_NAMES or place.startswith("example[output]")
         empty = _is_blank(value) if is_expected else value is None
         if empty and variable.name not in (*OUTPUT_NAMES, "first", "second"):

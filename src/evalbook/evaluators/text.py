@@ -6,6 +6,7 @@ from collections import Counter
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError
+from evalbook.evaluators.cells import as_shown, lists_texts, single_texts, unpacked
 from evalbook.evaluators.fields import (
     Fields,
     as_text,
@@ -17,8 +18,9 @@ from evalbook.evaluators.fields import (
 )
 from evalbook.evaluators.numerals import SIGNED, plain_number, plain_text
 from evalbook.evaluators.patterns import search
+from evalbook.evaluators.prose import names_reasoning
 from evalbook.evaluators.structure import differences
-from evalbook.evaluators.words import squad_words, words
+from evalbook.evaluators.words import has_letter, squad_words, words
 from evalbook.jsonable import Json
 from evalbook.records import EvaluationResult
 
@@ -43,10 +45,21 @@ def exact_match(
     """
     fields = Fields(output_key, expected_key)
 
+    def equal(given: Json, wanted: Json) -> bool:
+        if isinstance(given, list | dict):
+            wanted = unpacked(wanted)
+        return _equal(_folded(given), _folded(wanted)) if ignore_case else _equal(given, wanted)
+
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
         wanted, given = fields.expected(expected), fields.output(output)
-        if _equal(_folded(given), _folded(wanted)) if ignore_case else _equal(given, wanted):
+        if equal(given, wanted) or (isinstance(wanted, float) and given in as_shown(wanted)):
             return verdict(True, f"The output is {quoted(given)}, as expected.")
+        answers = unpacked(wanted) if lists_texts(wanted) and wanted != [given] else []
+        if any(equal(given, each) for each in answers):
+            raise DataError(
+                f"The output is one item of the expected list, {quoted(wanted)}, which may want "
+                "them all. For any one of them, use token_f1. For all, use json_match."
+            )
         near = as_text(given).casefold().split() == as_text(wanted).casefold().split()
         hint = " They differ only in case or whitespace." if near and given is not None else ""
         return verdict(False, f"Expected {quoted(wanted)}, got {quoted(given)}.{hint}")
@@ -54,7 +67,7 @@ def exact_match(
     return unit_evaluator(
         evaluate,
         name,
-        Identity("exact_match", {"fields": fields, "ignore_case": ignore_case}, version=2),
+        Identity("exact_match", {"fields": fields, "ignore_case": ignore_case}, version=3),
     )
 
 
@@ -63,7 +76,7 @@ def contains(
 ) -> Evaluator:
     """1 when the expected text is somewhere in the output, in the same case.
 
-    A number is found only whole, so 40 is not in "140".
+    A number or a lone letter is found only whole, so 40 is not in "140", nor A in "ANSWER".
 
     Args:
         name: The metric's name.
@@ -76,28 +89,32 @@ def contains(
     fields = Fields(output_key, expected_key)
 
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
-        wanted = fields.expected_text(expected)
+        given, wanted = single_texts(fields, output, expected)
         if not plain_text(wanted).strip():
             raise DataError("The expected text is blank, which says nothing of an output.")
-        given = plain_text(fields.output_text(output))
+        given = plain_text(given)
         if isinstance(fields.expected(expected), bool):
             given = given.lower()
         sought = _with_whole_numbers(plain_text(wanted))
-        found = sought in _with_whole_numbers(given)
-        if not found and sought in " ".join(map(_with_whole_numbers, given.split(" "))):
+        spellings = [plain_text(wanted), *as_shown(fields.expected(expected))]
+        found = any(_is_in(each, given) for each in spellings)
+        parted = " ".join(map(_with_whole_numbers, given.split(" "))) if not found else ""
+        if "\0" in sought and sought in parted:
             raise DataError(
                 f"The output is ambiguous: {quoted(wanted)} is there only if a gap between digits "
                 "parts two numbers, and is no thousands mark. Have lists written with commas."
             )
         return verdict(found, f"The output {'contains' if found else 'lacks'} {quoted(wanted)}.")
 
-    return unit_evaluator(evaluate, name, Identity("contains", {"fields": fields}, version=2))
+    return unit_evaluator(evaluate, name, Identity("contains", {"fields": fields}, version=3))
 
 
 def regex(
     pattern: str | re.Pattern[str], *, name: str = "regex", output_key: str | None = None
 ) -> Evaluator:
     """1 when the pattern is found anywhere in the output.
+
+    Reasoning is searched only by a pattern that names its tag, such as `</think>`.
 
     Args:
         pattern: A regular expression of Python's `re`, as text or compiled.
@@ -115,13 +132,15 @@ def regex(
     except re.error as error:
         raise UsageError(f"{pattern!r} is not a regular expression: {error}.") from None
 
+    read = fields.whole_output_text if names_reasoning(compiled.pattern) else fields.output_text
+
     def evaluate(output: Json) -> EvaluationResult:
-        if (found := search(compiled, fields.output_text(output))) is not None:
+        if (found := search(compiled, read(output))) is not None:
             return verdict(True, f"Found {quoted(found)}.")
         return verdict(False, f"Nothing in the output matches {compiled.pattern}")
 
     return unit_evaluator(
-        evaluate, name, Identity("regex", {"fields": fields, "compiled": compiled})
+        evaluate, name, Identity("regex", {"fields": fields, "compiled": compiled}, version=2)
     )
 
 
@@ -148,20 +167,18 @@ def token_f1(
     fields = Fields(output_key, expected_key)
 
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
-        wanted = fields.expected(expected)
+        wanted, given = fields.expected(expected), fields.output_text(output)
+        if isinstance(wanted, str) and wanted.lstrip().startswith("["):
+            wanted = wanted if given.lstrip().startswith("[") else unpacked(wanted)
         if isinstance(wanted, list):
             answers = [Fields(None).expected_text(each) for each in wanted or [None]]
         else:
-            answers = [fields.expected_text(expected)]
-        given = fields.output_text(output)
+            answers = [fields.expected_text(expected), *as_shown(wanted)]
         overlaps = (_overlap(*_counted(given, answer, squad)) for answer in answers)
         return max(overlaps, key=lambda result: result.score or 0)
 
-    if squad:
-        return unit_evaluator(
-            evaluate, name, Identity("token_f1", {"fields": fields, "squad": True})
-        )
-    return unit_evaluator(evaluate, name, Identity("token_f1", {"fields": fields}, version=2))
+    settings = {"fields": fields, "squad": bool(squad)}
+    return unit_evaluator(evaluate, name, Identity("token_f1", settings, version=3))
 
 
 def edit_similarity(
@@ -182,14 +199,13 @@ def edit_similarity(
     def evaluate(output: Json, expected: Json) -> EvaluationResult:
         from rapidfuzz.distance import Levenshtein
 
-        wanted = composed(fields.expected_text(expected))
-        given = composed(fields.output_text(output))
+        given, wanted = map(composed, single_texts(fields, output, expected))
         edits, length = Levenshtein.distance(given, wanted), max(len(given), len(wanted))
         explanation = f"The edit distance is {edits:,}, over a length of {length:,}."
         return EvaluationResult(1 - edits / (length or 1), explanation=explanation)
 
     return unit_evaluator(
-        evaluate, name, Identity("edit_similarity", {"fields": fields}, version=2)
+        evaluate, name, Identity("edit_similarity", {"fields": fields}, version=3)
     )
 
 
@@ -207,6 +223,12 @@ def _folded(value: Json) -> Json:
     if isinstance(value, list):
         return list(map(_folded, value))
     return composed(value).casefold() if isinstance(value, str) else value
+
+
+def _is_in(wanted: str, text: str) -> bool:
+    if len(letter := wanted.strip()) == 1 and letter.lower() != letter.upper():
+        return has_letter(text, letter)
+    return _with_whole_numbers(wanted) in _with_whole_numbers(text)
 
 
 def _with_whole_numbers(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Splits an answer into the words that `token_f1` counts."""
+"""Splits an answer into the words that `token_f1` counts and `contains` finds."""
 
 import re
 import string
@@ -40,6 +40,13 @@ def words(text: str, articles: bool = False) -> list[str]:
         else:
             found.append(word[0].replace(".", ""))
     return found or text.split()
+
+
+def has_letter(text: str, letter: str) -> bool:
+    """As a word of its own. A script without spaces may touch it."""
+    inside = r"[\p{LC}\p{M}\d]"
+    alone = rf"(?<!{inside}'?){regex.escape(letter)}(?!'?{inside})"
+    return bool(regex.search(alone, text))
 
 
 def squad_words(text: str) -> list[str]:
