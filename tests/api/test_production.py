@@ -198,3 +198,73 @@ def test_the_commands_list_and_delete(shop, cli):
     deleting = ("traces", "delete", "--project", "shop", "--older-than", "2026-03-03")
     assert "Delete 2 traces" in cli(*deleting, input="n\n", code=1).stderr
     assert (cli(*deleting, "-y").stderr, found()) == ("Deleted 2 traces of 'shop'.\n", [3])
+
+
+def test_a_caught_error_of_the_last_call_is_found_and_fails_the_run(send):
+    send(
+        span(1, 1, None, said("Refund?"), seconds=9),
+        span(1, 2, 1, said("Refund?", "billing")),
+        span(1, 3, 1, said("Answer it."), at=2, error="Overloaded"),
+    )
+    assert found(text="overloaded") == found(status="ERROR") == [1]
+    (only,) = eb.import_experiment(eb.get_traces("shop"), progress=False).runs.values()
+    assert only.output is None and "Overloaded" in only.error
+
+
+def test_a_trace_whose_output_is_not_read_is_not_scored(send, caplog):
+    send(span(1, 1, None, {"our.answer": "Yes."}))
+    with pytest.raises(eb.EvalbookError, match="none has an output"):
+        eb.import_experiment(eb.get_traces("shop"), progress=False)
+    send(span(2, 1, None, said("Open?", "Yes.")))
+    scored = eb.import_experiment(
+        eb.get_traces("shop"), [eb.evaluators.regex("Yes")], progress=False
+    )
+    assert (len(scored.runs), scored.summary().metrics["regex"].mean) == (1, 1)
+    assert "left out: 1 of 2" in caplog.text
+
+
+def test_the_vercel_ai_sdks_spans(send):
+    call = {"toolCallId": "1", "toolName": "sky"}
+    asked = [{"role": "user", "content": [{"type": "text", "text": "Rain?"}]}]
+    result = call | {"type": "tool-result", "output": {"type": "text", "value": "Wet"}}
+    answered = [
+        *asked,
+        {"role": "assistant", "content": [call | {"type": "tool-call", "input": {"at": "東京"}}]},
+        {"role": "tool", "content": [result]},
+    ]
+
+    def step(messages, reply):
+        return reply | {
+            "ai.operationId": "ai.streamText.doStream",
+            "ai.model.id": "gpt-4o",
+            "ai.prompt.messages": json.dumps(messages),
+            "ai.usage.inputTokens": 1000,
+            "ai.usage.inputTokenDetails.cacheReadTokens": 400,
+            "ai.usage.outputTokens": 100,
+        }
+
+    whole = {"ai.prompt": '{"system": "Be brief.", "prompt": "Rain?"}', "ai.response.text": "Yes."}
+    requested = {"ai.response.toolCalls": json.dumps([call | {"input": '{"at":"東京"}'}])}
+    tool = {"ai.toolCall.name": "sky", "ai.toolCall.args": '{"at":"東京"}'}
+    send(
+        span(1, 1, None, whole | {"ai.usage.inputTokens": 2000}, seconds=9),
+        span(1, 2, 1, step(asked, requested)),
+        span(
+            1, 3, 1, tool | {"ai.operationId": "ai.toolCall", "ai.toolCall.result": '"Wet"'}, at=1
+        ),
+        span(1, 4, 1, step(answered, {"ai.response.text": "Yes."}), at=2),
+    )
+    (only,) = eb.get_traces("shop")
+    assert ([each["content"] for each in only.input], only.output) == (
+        ["Be brief.", "Rain?"],
+        "Yes.",
+    )
+    assert only.usage == eb.Usage(2000, 200, pytest.approx(0.006))
+    steps = eb.TaskTrace(only.spans)
+    assert steps.tool_calls == [eb.ToolCall("sky", {"at": "東京"}, "Wet", None, 0)]
+    assert steps.transcript.split("\n\n") == [
+        "user: Rain?",
+        'assistant: → sky({"at": "東京"})',
+        'tool: ← sky({"at": "東京"})\nWet',
+        "assistant: Yes.",
+    ]

@@ -183,3 +183,127 @@ def test_wrong_settings_are_refused():
         ev.tool_calls(match="super")
     with pytest.raises(eb.UsageError, match="Did you mean 'transcript'"):
         ev.llm_judge("{trace.transcipt}", model="m", scale=(1, 2))
+
+
+CAREFUL = {"match": "superset", "forbidden": ["book"]}
+CHAT = {"gen_ai.operation.name": "chat"}
+ENDED = "anthropic.message.stop_reason"
+
+
+def says(side, *parts, role="assistant"):
+    return CHAT | {f"gen_ai.{side}.messages": json.dumps([{"role": role, "parts": parts}])}
+
+
+def asks(call, id="1"):
+    return says("output", {"type": "tool_call", "id": id, **call})
+
+
+def answers(id="1", text="Done."):
+    result = {"type": "tool_call_response", "id": id, "response": "ok"}
+    return says("input", result, role="tool") | says("output", {"type": "text", "content": text})
+
+
+def runs(name, arguments):
+    called = {"gen_ai.tool.name": name, "gen_ai.tool.call.arguments": json.dumps(arguments)}
+    return called | {"gen_ai.operation.name": "execute_tool"}
+
+
+def outcome(spans, expected=None, source="trace", **options):
+    """The score, or else the error."""
+
+    def task(input):
+        for attributes in spans:
+            trace.get_tracer("test").start_span("step", attributes=attributes).end()
+        return "Done."
+
+    scorer = ev.tool_calls(source=source, **options)
+    (found,) = run([{"input": 1, "expected": expected}], task, [scorer]).evaluation_runs
+    return found.error or found.result.score
+
+
+@pytest.mark.parametrize(
+    ("spans", "cause"),
+    [
+        ([CHAT | {ENDED: "tool_use"}, CHAT | {ENDED: "end_turn"}], "lacks a model's reply"),
+        ([CHAT | {"llm.finish_reason": "stop"}], "lacks a model's reply"),
+        ([CHAT | {"llm.output_messages.0.message.role": "assistant"}], "lacks a model's reply"),
+        ([CHAT | {"gen_ai.output.messages": '[{"role": "assi'}], "lacks a model's reply"),
+        ([{"openinference.span.kind": "RETRIEVER"}], "no model call or tool call"),
+        ([asks(BOOK)], "whether it ran"),
+        ([asks(BOOK), runs("lookup", {}), answers()], "whether it ran"),
+        ([answers(text=f"<tool_call>{json.dumps(BOOK)}</tool_call>")], "whether it ran"),
+    ],
+)
+def test_a_trace_that_may_hide_a_forbidden_call_gives_no_score(spans, cause):
+    assert cause in outcome(spans, **CAREFUL)
+
+
+def test_a_trace_that_shows_enough_is_scored():
+    assert outcome([CHAT | {ENDED: "end_turn"}], **CAREFUL) == 1
+    assert outcome([asks(OSLO)], **CAREFUL) == 1
+    assert outcome([CHAT | {ENDED: "tool_use"}, runs("book", {})], **CAREFUL) == 0
+    structured = asks({"name": "final_answer", "arguments": {}}, "2")
+    assert outcome([asks(OSLO), answers() | structured], [OSLO]) == 1
+
+
+def test_words_do_not_pass_for_no_call_when_the_model_stopped_for_one():
+    assert outcome([CHAT | {ENDED: "tool_use"}], [], source="output") == 0
+
+
+@pytest.mark.parametrize("ids", [("fc_1", "call_1"), (None, None)])
+def test_a_result_answers_a_request_of_another_id(ids):
+    spans = [asks(BOOK, ids[0]), answers(ids[1])]
+    assert (outcome(spans, [BOOK]), outcome(spans, **CAREFUL)) == (1, 0)
+
+
+def test_arguments_are_taken_out_of_openllmetrys_envelope():
+    envelope = {"input_str": "{'seats': 2}", "tags": [], "inputs": {"seats": 2}, "kwargs": {}}
+    assert outcome([runs("book", envelope)], [BOOK]) == 1
+
+
+ONE, TWO = json.dumps(TOKYO, ensure_ascii=False), json.dumps(BOOK)
+TAGGED = f"On it.\n<tool_call>\n{ONE}\n</tool_call>\n<tool_call>{TWO}</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        f"{ONE}\n{TWO}\n",
+        TAGGED,
+        f"```json\n[{ONE}, {TWO}]\n```",
+        f"[TOOL_CALLS] [{ONE}, {TWO}]",
+        f"<|python_tag|>{ONE}; {TWO}".replace("arguments", "parameters"),
+        completion(TAGGED),
+        [
+            {"role": "system", "content": "Use <tool_call>."},
+            {"role": "assistant", "content": TAGGED},
+        ],
+    ],
+)
+def test_calls_that_are_written_as_text(output):
+    assert ev.tool_calls(ordered=True)(output, [TOKYO, BOOK]).score == 1
+    assert ev.tool_calls(**CAREFUL)(output, None).score == 0
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        f"I shall call {TWO} now.",
+        TWO[:-2],
+        str(BOOK),
+        f"<tool_call>{ONE}</tool_call><tool_call>book</tool_call>",
+        "<function=book><parameter=seats>2</parameter></function>",
+        '<invoke name="book"></invoke>',
+        "[book(seats=2)]",
+        "Action: book\nAction Input: 2",
+        '{"tool": "book", "args": {"seats": 2}}',
+    ],
+)
+def test_a_call_in_another_form_is_an_error(output):
+    with pytest.raises(eb.DataError, match="form that is not read"):
+        ev.tool_calls(**CAREFUL)(output, None)
+
+
+@pytest.mark.parametrize("output", ["I cannot book that.", '{"seats": 2}', "Try f(x=1).", "", None])
+def test_words_and_data_are_no_call(output):
+    assert ev.tool_calls()(output, []).score == 1

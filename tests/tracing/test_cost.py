@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -9,7 +10,8 @@ import pytest
 from openinference.instrumentation.openai import OpenAIInstrumentor
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from support import completion, correct, double, numbers, only_run, run
+from packaging.requirements import Requirement
+from support import ROOT, completion, correct, double, numbers, only_run, run
 
 import evalbook as eb
 from evalbook.engine import worker
@@ -203,3 +205,81 @@ def test_a_cost_is_the_price_lists_own_whatever_the_length_and_the_hour(model):
         )
         call = ModelCall("", model, provider, Tokens(input, 7, cached), from_datetime(moment))
         assert cost_of(call, {}) == float(listed.total_price)
+
+
+CLAUDE = {
+    "gen_ai.operation.name": "chat",
+    "gen_ai.provider.name": "anthropic",
+    "gen_ai.response.model": "claude-opus-5",
+    "gen_ai.usage.input_tokens": 1000,
+    "gen_ai.usage.output_tokens": 100,
+}
+FAST_ALLOWED = {"anthropic.beta": ["fast-mode-2026-02-01"]}
+
+
+def usage_of(attributes, outer=None):
+    def task(input):
+        with tracer.start_as_current_span("outer", attributes=outer):
+            tracer.start_span("call", attributes=attributes).end()
+
+    return only_run(run(numbers(1), task)).usage
+
+
+def test_a_compaction_is_paid_for():
+    compaction = {
+        "anthropic.usage.compaction.input_tokens": 180_000,
+        "anthropic.usage.compaction.output_tokens": 3500,
+    }
+    assert usage_of(CLAUDE | compaction) == eb.Usage(181_000, 3600, pytest.approx(0.995))
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply", "cost"),
+    [
+        ('{"speed": "fast"}', "", 0.015),
+        ("{}", '{"usage": {"speed": "fast"}}', 0.015),
+        ('{"speed": "fast"}', '{"usage": {"speed": "standard"}}', 0.0075),
+        ("{}", '{"content": [{"type": "tool_use", "input": {"speed": "fast"}}]}', 0.0075),
+    ],
+)
+def test_fast_mode_is_priced_from_the_span_around_the_sdks(asked, reply, cost):
+    outer = {"llm.invocation_parameters": asked, "output.value": reply}
+    found = usage_of(CLAUDE | FAST_ALLOWED, outer | {"openinference.span.kind": "LLM"})
+    assert found.cost == pytest.approx(cost)
+
+
+def test_a_call_that_may_have_been_fast_has_no_known_cost():
+    assert usage_of(CLAUDE | FAST_ALLOWED) == eb.Usage(1000, 100, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "provider", "cost"),
+    [
+        ("anthropic/claude-sonnet-4-5", "anthropic", 0.003),
+        ("anthropic/claude-sonnet-4-5", None, 0.003),
+        ("openai/gpt-4o", "openai", 0.0025),
+        ("gemini/gemini-2.5-flash", "google", 0.0003),
+        ("ollama/mistral-large", None, None),
+        ("openai/gpt-oss-20b", "openai", None),
+    ],
+)
+def test_litellms_names_have_their_providers_price(name, provider, cost):
+    assert cost_of(ModelCall("", name, provider, Tokens(1000, 0), 18 * 10**14), {}) == cost
+
+
+def test_only_a_stream_is_told_to_ask_for_usage(log):
+    def ask(messages):
+        return '{"explanation": "So.", "verdict": "yes"}'
+
+    judge = eb.evaluators.llm_judge("{output}", model="m", llm=ask, choices={"yes": 1, "no": 0})
+    run(numbers(1), double, [judge], logger=log)
+    streamed = {"openinference.span.kind": "LLM", "llm.invocation_parameters": '{"stream": true}'}
+    run(numbers(1), lambda input: tracer.start_span("s", attributes=streamed).end(), logger=log)
+    assert ["stream" in each for each in log.warnings] == [False, True]
+
+
+def test_the_oldest_openai_that_is_allowed_can_be_instrumented():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    oldest = extra["openai"][0].removeprefix("openai>=")
+    (needed,) = OpenAIInstrumentor().instrumentation_dependencies()
+    assert oldest in Requirement(needed).specifier

@@ -24,6 +24,11 @@ RAISED = [("exception", {"exception.type": "KeyError", "exception.message": "k"}
 TOOL = {"openinference.span.kind": "TOOL"}
 AS_JSON = {"input.mime_type": "application/json", "output.mime_type": "application/json"}
 ROOT = span(1, seconds=9)
+ASKING = span(1, 1, None, said("q"), seconds=9)
+CLASSIFIER = span(1, 2, 1, said("q", "billing"), at=1)
+NO_CONTENT = {"gen_ai.operation.name": "chat"}
+ROLES = {f"llm.{side}_messages.0.message.role": "user" for side in ("input", "output")}
+VERCEL = {"ai.prompt": '{"prompt": "q"}', "ai.response.text": "a"}
 
 CASES = {
     "openinference": ([ROOT, span(1, 2, 1, OPENINFERENCE)], (ASKED, "a", None)),
@@ -59,6 +64,37 @@ CASES = {
         [ROOT, span(1, 2, 1, said("q", "wait")), span(1, 3, 1, said("r"), at=3, error="500")],
         ("q", None, "500"),
     ),
+    "the last call's error is caught": (
+        [ASKING, CLASSIFIER, span(1, 3, 1, said("r"), at=3, error="500")],
+        ("q", None, "500"),
+    ),
+    "the failed call has no content": (
+        [ROOT, CLASSIFIER, span(1, 3, 1, NO_CONTENT, at=3, error="500")],
+        ("q", None, "500"),
+    ),
+    "the failed call ran beside the other": (
+        [ASKING, span(1, 2, 1, said("q", "x"), seconds=5), span(1, 3, 1, said("r"), error="500")],
+        ("q", None, "500"),
+    ),
+    "a tool's error is caught": (
+        [ASKING, CLASSIFIER, span(1, 3, 1, TOOL, at=3, error="500")],
+        ("q", None, "500"),
+    ),
+    "the last call has no content": (
+        [ASKING, CLASSIFIER, span(1, 3, 1, NO_CONTENT, at=3)],
+        ("q", None, None),
+    ),
+    "logging fails after the answer": (
+        [ASKING, span(1, 2, 1, said("q", "a")), span(1, 3, 1, at=3, error="500")],
+        ("q", "a", None),
+    ),
+    "the root answers after a failure": (
+        [span(1, 1, None, said("q", "a"), seconds=9), span(1, 2, 1, NO_CONTENT, error="500")],
+        ("q", "a", None),
+    ),
+    "roles without content": ([span(1, 1, None, said("q", "a") | ROLES)], ("q", "a", None)),
+    "hidden content": ([span(1, 1, None, said("q", "__REDACTED__") | ROLES)], ("q", None, None)),
+    "vercel": ([ROOT, span(1, 2, 1, VERCEL)], (ASKED, "a", None)),
     "the root fails": (
         [span(1, 1, None, said("q"), error="", events=RAISED), span(1, 2, 1, said("x", "y"))],
         ("q", None, "KeyError: k"),

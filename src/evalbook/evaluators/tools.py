@@ -1,6 +1,7 @@
 """Compares the tool calls that a task made with the expected ones."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -10,10 +11,18 @@ from evalbook.errors import DataError, UsageError, suggest
 from evalbook.evaluators.fields import Fields, parsed_if_json, unit_evaluator, verdict
 from evalbook.evaluators.replies import Call, calls_in, calls_in_text
 from evalbook.evaluators.structure import differences, listed
+from evalbook.evaluators.written_calls import written_calls
 from evalbook.jsonable import Json, to_json
 from evalbook.records import EvaluationResult, Span
-from evalbook.tracing.steps import requests_of
-from evalbook.tracing.task_trace import NOTHING_TRACED, TaskTrace, steps_of
+from evalbook.tracing.messages import messages_of
+from evalbook.tracing.steps import (
+    ends_in_a_call,
+    requests_by_step,
+    requests_of,
+    role_of,
+    tool_calls_in,
+)
+from evalbook.tracing.task_trace import TaskTrace, require_tool_calls, steps_of
 
 _CHOICES = {"source": ("output", "trace"), "match": ("exact", "subset", "superset")}
 _DEFAULTS = {"source": "output", "match": "exact", "arguments": True, "forbidden": []}
@@ -59,20 +68,7 @@ def tool_calls(
     if source == "trace" and output_key is not None:
         raise UsageError('With source="trace" the output is not read. Leave out output_key.')
 
-    def evaluate(output: Json, expected: Json, trace: Sequence[Span] = ()) -> EvaluationResult:
-        only_bans = expected is None and banned and match == "superset"
-        wanted = [] if only_bans else _expected_calls(fields.expected(expected), arguments)
-        if source == "trace":
-            given = _traced_calls(TaskTrace(trace), arguments)
-        else:
-            given, traced = _returned_calls(fields.output(to_json(output, "output")), trace)
-            if traced and not wanted and match != "superset":
-                return verdict(False, f"Expected no call, and the trace shows {traced}.")
-            if traced:
-                raise DataError(
-                    f"The output has no tool call, but the trace shows {traced}. Have the task "
-                    'return its messages or its list of calls, or pass source="trace".'
-                )
+    def scored(given: list[Call], wanted: list[Call]) -> EvaluationResult:
         if not arguments:
             given, wanted = ([c._replace(arguments=None) for c in each] for each in (given, wanted))
         problems = [f"Forbidden: {call}" for call in given if call.name in banned]
@@ -82,9 +78,33 @@ def tool_calls(
         made = ", ".join(call.name for call in given) or "no tool"
         return verdict(not problems, listed(problems) or f"Called {made}, as expected.")
 
-    # A default stays out, so that stored experiments keep their fingerprints.
+    def from_trace(trace: TaskTrace, wanted: list[Call]) -> EvaluationResult:
+        given = _traced_calls(trace, arguments)
+        result, unsure = scored(given, wanted), _unconfirmed(trace, wanted, banned)
+        if unsure and scored(given + unsure, wanted).score != result.score:
+            raise DataError(
+                f"The model asked for {unsure[0]}, and the trace does not show whether it ran. "
+                "Give the tool a span, or return the model's reply and score the output."
+            )
+        return result
+
+    def evaluate(output: Json, expected: Json, trace: Sequence[Span] = ()) -> EvaluationResult:
+        only_bans = expected is None and banned and match == "superset"
+        wanted = [] if only_bans else _expected_calls(fields.expected(expected), arguments)
+        if source == "trace":
+            return from_trace(TaskTrace(trace), wanted)
+        given, traced = _returned_calls(fields.output(to_json(output, "output")), trace)
+        if traced and not wanted and match != "superset":
+            return verdict(False, f"Expected no call, and the trace shows {traced}.")
+        if traced:
+            raise DataError(
+                f"The output has no tool call, but the trace shows {traced}. Have the task "
+                'return its messages or its list of calls, or pass source="trace".'
+            )
+        return scored(given, wanted)
+
     settings = {option: value for option, value in chosen.items() if value != _DEFAULTS[option]}
-    identity = Identity("tool_calls", {"fields": fields, "ordered": ordered, **settings}, version=2)
+    identity = Identity("tool_calls", {"fields": fields, "ordered": ordered, **settings}, version=3)
     return unit_evaluator(evaluate, name, identity)
 
 
@@ -98,8 +118,7 @@ def _expected_calls(expected: Json, with_arguments: bool) -> list[Call]:
 
 
 def _traced_calls(trace: TaskTrace, with_arguments: bool) -> list[Call]:
-    if not steps_of(trace):
-        raise DataError(NOTHING_TRACED)
+    require_tool_calls(trace)
     for call in trace.tool_calls if with_arguments else ():
         if call.arguments is None:
             raise DataError(
@@ -109,15 +128,39 @@ def _traced_calls(trace: TaskTrace, with_arguments: bool) -> list[Call]:
     return [Call(call.name, call.arguments, call.turn) for call in trace.tool_calls]
 
 
+def _unconfirmed(trace: TaskTrace, wanted: list[Call], banned: list[str]) -> list[Call]:
+    """Calls that a model asked for, and that may have run unseen.
+
+    One that no example speaks of is left out after others ran, since that is how many frameworks
+    ask for a structured answer.
+    """
+    steps = steps_of(trace)
+    asked = [
+        Call(each.name, each.arguments) for step in requests_by_step(steps) for each in step or ()
+    ]
+    names = set(banned)
+    if not any(role_of(span) == "tool" for span in steps):
+        asked = asked or written_calls([messages_of("output", each.attributes) for each in steps])
+        names.update(call.name for call in (wanted if trace.tool_calls else asked))
+    unseen, ran = [], Counter(call.name for call in trace.tool_calls)
+    for call in asked:
+        ran[call.name] -= 1
+        if ran[call.name] < 0 and call.name in names:
+            unseen.append(call)
+    return unseen
+
+
 def _returned_calls(reply: Json, trace: Sequence[Span]) -> tuple[list[Call], str]:
     """The reply's calls and, if it is silent on them, the names of those in the trace."""
     is_text = reply is None or isinstance(reply, str)
     given = calls_in_text(reply) if is_text else list(calls_in(reply, "output"))
+    given = given or written_calls(reply)
     if given or reply == []:
         return given, ""
-    names = [call.name for call in TaskTrace(trace).tool_calls]
-    names = names or [each.name for span in steps_of(list(trace)) for each in requests_of(span)]
-    return given, ", ".join(names)
+    steps = steps_of(list(trace))
+    names = [call.name for call in tool_calls_in(steps)]
+    names = names or [each.name for span in steps for each in requests_of(span)]
+    return given, ", ".join(names) or ("a call" if any(map(ends_in_a_call, steps)) else "")
 
 
 def _differences(given: Call, wanted: Call) -> Iterator[str]:

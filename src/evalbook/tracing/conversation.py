@@ -16,6 +16,8 @@ _ITEM_ROLES = {
 }
 _MEDIA = ("image", "audio", "video", "file", "document", "blob", "uri")
 _CALL_WIDTH = 80
+# OpenLLMetry gives a call of the Responses API the id of its item, which its result does not name.
+_ITEM_ID = "fc_"
 
 
 class Turn(NamedTuple):
@@ -51,6 +53,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self._calls: dict[str, str] = {}
+        self._unanswered: list[str] = []
 
     def lines(self, message: dict[str, Json]) -> Iterator[str]:
         if answered := message.pop("tool_call_id", None):
@@ -64,7 +67,7 @@ class _Reader:
 
     def _content(self, part: Json) -> Iterator[str]:
         match part:
-            case None:
+            case None | "" | {"type": "text", "content": ""}:
                 pass
             case list():
                 for each in part:
@@ -100,11 +103,17 @@ class _Reader:
 
     def _call(self, call: dict[str, Json]) -> str:
         arguments = next((call[key] for key in ("arguments", "args", "input") if key in call), "")
-        text = f"{_text(call['name'])}({_text(_unescaped(arguments))})"
-        self._calls[_text(call.get("call_id") or call.get("id"))] = text
+        shown = _sendable(held) if isinstance(held := parsed(arguments), dict) else _text(arguments)
+        text = f"{_text(call['name'])}({shown})"
+        call_id = _text(call.get("call_id") or call.get("id"))
+        self._calls[call_id] = text
+        if call_id.startswith(_ITEM_ID):
+            self._unanswered.append(text)
         return f"→ {text}"
 
     def _answering(self, call_id: Json) -> str:
+        if _text(call_id) not in self._calls and self._unanswered:
+            self._calls[_text(call_id)] = self._unanswered.pop(0)
         call = " ".join(self._calls.get(_text(call_id), _text(call_id)).split())
         return f"← {call if len(call) <= _CALL_WIDTH else call[: _CALL_WIDTH - 1] + '…'}"
 
@@ -112,9 +121,13 @@ class _Reader:
 def _unescaped(given: Json) -> Json:
     """Tools take and give JSON as text, in which many writers escape each letter beyond ASCII."""
     if isinstance(given, str) and "\\u" in given and isinstance(held := parsed(given), dict | list):
-        # Half an emoji stays escaped, since it cannot be sent to a judge.
-        return json.dumps(held, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return _sendable(held)
     return given
+
+
+def _sendable(value: Json) -> str:
+    """Half an emoji stays escaped, since it cannot be sent to a judge."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _sources(media: dict[str, Json]) -> Iterator[str]:

@@ -8,12 +8,10 @@ from evalbook.errors import DataError
 from evalbook.jsonable import Json, decode, storable, to_json
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.built import KIND
-from evalbook.tracing.messages import messages_apart, parsed
+from evalbook.tracing.duplicates import ancestors
+from evalbook.tracing.messages import HIDDEN, has_content, messages_of, parsed
+from evalbook.tracing.steps import role_in
 
-_MESSAGES = {
-    "input": ("llm.input_messages.", "gen_ai.prompt.", "gen_ai.input.", "gen_ai.system_"),
-    "output": ("llm.output_messages.", "gen_ai.completion.", "gen_ai.output."),
-}
 _JSON_VALUES = {
     "input": ("gen_ai.prompt", "traceloop.entity.input"),
     "output": ("gen_ai.completion", "traceloop.entity.output"),
@@ -39,7 +37,7 @@ def exchange_of(spans: Sequence[SpanRow], attributes: Mapping[str, dict[str, Jso
     def side(span: SpanRow, name: str) -> Json:
         return _side(name, attributes[span.span_id], decode(span.events))
 
-    main = [span for span in spans if attributes[span.span_id].get(KIND) not in _HELPERS] or spans
+    main = [span for span in spans if not _is_helper(attributes[span.span_id])] or spans
     main_ids = {span.span_id for span in main}
     outermost: list[tuple[SpanRow, Json, Json]] = []
     within: set[str | None] = set()
@@ -62,8 +60,47 @@ def exchange_of(spans: Sequence[SpanRow], attributes: Mapping[str, dict[str, Jso
         input = _first_side([side(span, "input") for span in main])
     if output is None and error is None:
         latest_first = sorted(main, key=lambda span: -span.end_time)
-        output = _first_side([side(span, "output") for span in latest_first])
-    return Exchange(input, output, error or (_first_error(spans) if output is None else None))
+        answers = ((span, side(span, "output")) for span in latest_first)
+        last, output = next((each for each in answers if each[1] is not None), (last, None))
+    if output is None:
+        return Exchange(input, None, error or _first_error(spans))
+    if error:
+        return Exchange(input, output, error)
+
+    # A reply is not the request's if the work went on beside or after it, and came to nothing.
+    later = _outlasting(last, spans)
+    steps = [
+        span
+        for span in later
+        if role_in(found := attributes[span.span_id])
+        or KIND in found
+        or side(span, "input") is not None
+    ]
+    retried = {span.name: span.start_time for span in steps if span.status != "ERROR"}
+    if error := _first_error([each for each in steps if retried.get(each.name, 0) < each.end_time]):
+        return Exchange(input, None, error)
+    is_superseded = any(
+        span.start_time >= last.end_time and role_in(attributes[span.span_id]) == "model"
+        for span in steps
+        if span.span_id in main_ids
+    )
+    return Exchange(input, None if is_superseded else output, None)
+
+
+def _is_helper(attributes: dict[str, Json]) -> bool:
+    return attributes.get(KIND) in _HELPERS or role_in(attributes) in ("tool", "retriever")
+
+
+def _outlasting(last: SpanRow, spans: Sequence[SpanRow]) -> list[SpanRow]:
+    """The spans outside this one that had not ended when it began, by their start."""
+    parents = {span.span_id: span.parent_id for span in spans}
+    others = (
+        span
+        for span in spans
+        if span.end_time > last.start_time
+        and last.span_id not in (span.span_id, *ancestors(span.span_id, parents))
+    )
+    return sorted(others, key=lambda span: span.start_time)
 
 
 def _first_side(values: list[Json]) -> Json:
@@ -96,14 +133,12 @@ def _side(side: str, attributes: dict[str, Json], events: list[dict[str, Json]])
     for event in events:
         if event["name"].startswith("gen_ai."):
             attributes = event["attributes"] | attributes
-    prefixes = _MESSAGES[side]
-    own = {key: value for key, value in attributes.items() if key.startswith(prefixes)}
-    messages = messages_apart(own)[0] if own else []
+    messages = messages_of(side, attributes)
     if attributes.get(KIND) in (None, "LLM") or f"{side}.value" not in attributes:
         messages = messages or _in_events(side, events)
         if messages:
             return _strict(messages if side == "input" else _reply(messages), None)
-    if (value := attributes.get(f"{side}.value")) is not None:
+    if (value := attributes.get(f"{side}.value")) not in (None, HIDDEN):
         is_json = attributes.get(f"{side}.mime_type") == "application/json"
         return _strict(parsed(value), value) if is_json else value
     for key in _JSON_VALUES[side]:
@@ -131,7 +166,7 @@ def _in_events(side: str, events: list[dict[str, Json]]) -> list[Json]:
             messages.append({"role": found[1], "content": fields.get("content")})
         elif side == "output" and event["name"] == "gen_ai.choice":
             messages.append({"role": "assistant", "content": fields.get("message")})
-    return messages
+    return messages if any(map(has_content, messages)) else []
 
 
 def _reply(messages: list[Json]) -> Json:

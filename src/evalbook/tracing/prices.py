@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import Spending
-from evalbook.tracing.usage import ModelCall, Tokens
+from evalbook.tracing.usage import UNKNOWN_SPEED, ModelCall, Tokens
 
 Prices: TypeAlias = Mapping[str, tuple[float, float]]
 
@@ -38,10 +38,14 @@ def cost_of(call: ModelCall, prices: Prices) -> float | None:
         return 0.0 if own and not any(own) else None
     if own:
         return (call.tokens.input * own[0] + call.tokens.output * own[1]) / 1e6
+    if call.speed == UNKNOWN_SPEED:
+        return None
     return _bundled_cost(call, call.model, call.tokens)
 
 
 def why_unpriced(call: ModelCall) -> str:
+    if call.speed == UNKNOWN_SPEED:
+        return "Fast mode was allowed, and only OpenInference's spans say whether it was used."
     return call.gap or (
         f"No price is known for {call.model!r}." if call.model else "A model call named no model."
     )
@@ -86,19 +90,29 @@ def _listed_price(call: ModelCall, model: str, tokens: Tokens) -> Decimal | None
 
     counts = {f"{name}_tokens": count for name, count in tokens._asdict().items() if count}
     tier = call.service_tier
-    for provider in _providers(call, model):
+    context = {"service_tier": tier, "processing": tier, "speed": call.speed}
+    for provider, name in _listings(call, model):
         try:
             price = genai_prices.calc_price(
                 genai_prices.Usage(**counts),
-                model.removeprefix("models/"),  # Gemini takes a name with it or without.
+                name,
                 provider_id=provider,
                 genai_request_timestamp=to_datetime(call.time),
-                price_context={"service_tier": tier, "processing": tier} if tier else None,
+                price_context={key: each for key, each in context.items() if each} or None,
             )
         except (LookupError, ValueError):
             continue
         return price.total_price
     return None
+
+
+def _listings(call: ModelCall, model: str) -> list[tuple[str | None, str]]:
+    """The providers and names to look up, in order."""
+    model = model.removeprefix("models/")  # Gemini takes a name with it or without.
+    providers = _providers(call, model)
+    route, _, name = model.partition("/")  # LiteLLM puts the provider first.
+    routed = [(each or route, name) for each in providers if name]
+    return [*((each, model) for each in providers), *routed]
 
 
 def _providers(call: ModelCall, model: str) -> list[str | None]:

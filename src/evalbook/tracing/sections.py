@@ -34,19 +34,21 @@ def recording(call: CallSpan, name: str) -> Iterator[Section]:
 
 
 def replay(call: CallSpan, spans: Sequence[SpanRow], made_at: int) -> None:
-    """Add copies below the current span. They take no time, and stay in their order."""
+    """Add copies below the current span. They take next to no time, and overlap as they did."""
     holder, parent_id = _place(call)
-    ids, start = {span.span_id: new_span_id() for span in spans}, now() - len(spans)
+    ids = {span.span_id: new_span_id() for span in spans}
+    moments = sorted({time for span in spans for time in (span.start_time, span.end_time)})
+    times = {moment: time for time, moment in enumerate(moments, now() - len(moments))}
     copies = []
-    for time, span in enumerate(in_tree_order(spans), start):
+    for span in in_tree_order(spans):
         attributes = {CACHED_AT: made_at} | decode(span.attributes) | {CACHE_HITS: 1}
         attributes.pop(CACHE_MISSES, None)
         copies.append(
             span._replace(
                 span_id=ids[span.span_id],
                 parent_id=ids.get(span.parent_id or "", parent_id),
-                start_time=time,
-                end_time=time,
+                start_time=times[span.start_time],
+                end_time=times[span.end_time],
                 attributes=encode(attributes),
             )
         )

@@ -1,24 +1,34 @@
-"""What a span did, in OpenInference's attributes and in `gen_ai.*`: a tool call or a retrieval."""
+"""What a span did: a model call, a tool call or a retrieval."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from evalbook.jsonable import Json
 from evalbook.records import Document, Span, ToolCall
-from evalbook.tracing.messages import messages_apart, parsed
+from evalbook.tracing.built import KIND
+from evalbook.tracing.duplicates import Sighting, ancestors, grouped_by_call
+from evalbook.tracing.messages import HIDDEN, messages_of, parsed
+from evalbook.tracing.usage import sighting_of
 
 _ROLES = {
     "TOOL": "tool",
     "execute_tool": "tool",
     "RETRIEVER": "retriever",
     "retrieval": "retriever",
+    "toolCall": "tool",
 }
-_MODEL_CALLS = ("LLM", "chat", "generate_content", "text_completion")
+_MODEL_CALLS = ("LLM", "chat", "generate_content", "text_completion", "doGenerate", "doStream")
 _REPLY = ("llm.output_messages.", "gen_ai.completion.", "gen_ai.output.messages")
-_ARGUMENTS = ("gen_ai.tool.call.arguments", "tool_arguments", "input.value")
-_RESULT = ("gen_ai.tool.call.result", "tool_response", "output.value")
+_ARGUMENTS = ("gen_ai.tool.call.arguments", "tool_arguments", "ai.toolCall.args", "input.value")
+_RESULT = ("gen_ai.tool.call.result", "tool_response", "ai.toolCall.result", "output.value")
+_TOOL_NAME = ("tool.name", "gen_ai.tool.name", "ai.toolCall.name")
+_CALL_ID = ("gen_ai.tool.call.id", "tool.id", "ai.toolCall.id")
+_REQUESTS = (None, "tool_call", "server_tool_call")
+_STOP_REASON = "anthropic.message.stop_reason"
+_ENDINGS = (_STOP_REASON, "llm.finish_reason", "gen_ai.response.finish_reasons")
 _DOCUMENT = re.compile(r"retrieval\.documents\.(\d{1,6})\.document\.(\w+)")
 
 
@@ -32,43 +42,105 @@ class Request(NamedTuple):
 
 def role_of(span: Span) -> str | None:
     """`model`, `tool` or `retriever`."""
-    for kind in (span.kind, str(span.attributes.get("gen_ai.operation.name"))):
+    return role_in(span.attributes)
+
+
+def role_in(attributes: dict[str, Json]) -> str | None:
+    vercels = str(attributes.get("ai.operationId")).rpartition(".")[2]
+    for kind in (str(attributes.get(KIND)), str(attributes.get("gen_ai.operation.name")), vercels):
         if role := "model" if kind in _MODEL_CALLS else _ROLES.get(kind):
             return role
-    return "model" if any(key.startswith(_REPLY) for key in span.attributes) else None
+    return "model" if any(key.startswith(_REPLY) for key in attributes) else None
 
 
 def steps_among(spans: Sequence[Span]) -> list[Span]:
-    """By start time, and once each, though two instrumentors may nest spans for one step."""
+    """By start time, and once each, though several instrumentors may record one step."""
     by_id = {span.span_id: span for span in spans}
+    parents = {span.span_id: span.parent_id for span in spans}
+    roles = {span.span_id: role_of(span) for span in spans}
 
-    def is_repeated(span: Span) -> bool:
-        above = by_id.get(span.parent_id or "")
-        for _ in spans:  # Bounded, since spans from elsewhere may form a loop.
-            if above is None or role_of(above):
-                break
-            above = by_id.get(above.parent_id or "")
-        if above is None or role_of(above) != role_of(span) or role_of(span) == "model":
-            return False
-        return role_of(span) == "retriever" or _tool_name(above) == _tool_name(span)
+    def is_nested_copy(span: Span) -> bool:
+        above = next((id for id in ancestors(span.span_id, parents) if roles[id]), "")
+        role = roles[span.span_id]
+        return roles.get(above) == role and (
+            role == "retriever" or _tool_name(by_id[above]) == _tool_name(span)
+        )
 
-    steps = (span for span in spans if role_of(span) and not is_repeated(span))
-    return sorted(steps, key=lambda span: span.start_time)
+    def outermost(role: str) -> list[Span]:
+        return [span for span in spans if roles[span.span_id] == role and not is_nested_copy(span)]
+
+    models = (
+        sighting_of(span, span.attributes) for span in spans if roles[span.span_id] == "model"
+    )
+    steps = [
+        _fullest([by_id[each.span_id] for each in call])
+        for call in grouped_by_call(models, parents)
+    ]
+    # Without their parents, since a tool that another one calls is a step of its own.
+    tools = grouped_by_call(map(_tool_sighting, outermost("tool")), dict.fromkeys(parents))
+    steps += (by_id[call[0].span_id] for call in tools)
+    return sorted(steps + outermost("retriever"), key=lambda span: span.start_time)
 
 
-def requests_of(span: Span) -> list[Request]:
-    reply = {key: each for key, each in span.attributes.items() if key.startswith(_REPLY)}
+def _fullest(spans: list[Span]) -> Span:
+    """Of one model call's spans, the innermost with most content, and what any says of its end."""
+    if len(spans) == 1:
+        return spans[0]
+
+    def content(span: Span) -> list[bool]:
+        return [bool(messages_of(side, span.attributes)) for side in ("output", "input")]
+
+    best = max(reversed(spans), key=content)
+    endings = {
+        key: each.attributes[key] for each in spans for key in _ENDINGS if key in each.attributes
+    }
+    return replace(best, attributes=endings | best.attributes)
+
+
+def _tool_sighting(span: Span) -> Sighting:
+    outline = span.span_id, span.name, span.start_time, span.end_time
+    return Sighting(*outline, span.attributes, {_tool_name(span)}, set())
+
+
+def requests_of(span: Span, side: str = "output") -> list[Request]:
     found = []
-    for message in messages_apart(reply)[0]:
+    for message in messages_of(side, span.attributes):
         parts = message.get("tool_calls") or message.get("parts") if type(message) is dict else None
         for part in parts if isinstance(parts, list) else ():
-            if (
-                isinstance(part, dict)
-                and "name" in part
-                and part.get("type") in (None, "tool_call")
-            ):
+            if isinstance(part, dict) and "name" in part and part.get("type") in _REQUESTS:
                 arguments = parsed(part.get("arguments"))
                 found.append(Request(part.get("id"), str(part["name"]), arguments))
+    return found
+
+
+def ends_in_a_call(span: Span) -> bool:
+    """Whether the model says that it stopped for a tool."""
+    ending = " ".join(str(span.attributes.get(key)) for key in _ENDINGS).lower()
+    return "tool" in ending or "function_call" in ending
+
+
+def hides_requests(span: Span) -> bool:
+    """Whether a model call may have asked for a tool that its span does not name."""
+    if span.status == "ERROR" or requests_of(span):
+        return False
+    # Others' "stop" proves nothing: Gemini and the Responses API end a call for a tool so too.
+    is_answer = span.attributes.get(_STOP_REASON) in ("end_turn", "stop_sequence", "refusal")
+    return ends_in_a_call(span) or not (is_answer or messages_of("output", span.attributes))
+
+
+def requests_by_step(steps: Sequence[Span]) -> list[list[Request] | None]:
+    """What each asked for, or `None` if unknown. The next call may quote a reply that is hidden."""
+    found: list[list[Request] | None] = []
+    for span, following in zip(steps, [*steps[1:], None], strict=False):
+        if role_of(span) != "model" or not hides_requests(span):
+            found.append(requests_of(span))
+        elif following and messages_of("input", span.attributes):
+            earlier, later = requests_of(span, "input"), requests_of(following, "input")
+            found.append(
+                later[len(earlier) :] or None if later[: len(earlier)] == earlier else None
+            )
+        else:
+            found.append(None)
     return found
 
 
@@ -85,12 +157,12 @@ def tool_calls_in(steps: Sequence[Span]) -> list[ToolCall]:
         if role_of(span) != "tool":
             continue
         name, found = _tool_name(span), span.attributes
-        request = _take(waiting, name, found.get("gen_ai.tool.call.id") or found.get("tool.id"))
+        request = _take(waiting, name, next(filter(None, map(found.get, _CALL_ID)), None))
         if not (request and is_reply_begun) and (not turn_ends or span.start_time >= turn_ends):
             turn += 1
         turn_ends = max(turn_ends or span.end_time, span.end_time)
         is_reply_begun |= bool(request)
-        arguments, result = (_first(found, names) for names in (_ARGUMENTS, _RESULT))
+        arguments, result = (_unwrapped(_first(found, names)) for names in (_ARGUMENTS, _RESULT))
         # Some frameworks record a lone argument bare, and some record none.
         if request and request.arguments is not None and not isinstance(arguments, dict):
             arguments = request.arguments
@@ -118,19 +190,37 @@ def _document(fields: dict[str, Json]) -> Document:
 
 
 def _answered_requests(steps: Sequence[Span]) -> Iterator[ToolCall]:
-    waiting: dict[str, tuple[int, Request]] = {}
+    """A new result whose id names no request answers the oldest one that is left.
+
+    Gemini's calls have no ids, and OpenLLMetry gives those of the Responses API two.
+    """
+    waiting: list[tuple[int, Request]] = []
+    seen: set[str] = set()
     turn = 0
-    for span in steps:
-        for answered, result in _results_sent(span):
-            if found := waiting.pop(str(answered), None):
-                yield ToolCall(found[1].name, found[1].arguments, parsed(result), None, found[0])
-        if requested := requests_of(span):
-            waiting |= {str(each.id): (turn, each) for each in requested}
+    for span, requested in zip(steps, requests_by_step(steps), strict=True):
+        results = list(_results_sent(span))
+        ids = [each.id for _, each in waiting]
+        by_id = {str(id): result for id, result in results if id is not None}
+        others = [
+            each[1]
+            for each in results
+            if repr(each) not in seen and (each[0] is None or each[0] not in ids)
+        ]
+        seen.update(map(repr, results))
+        for asked_in, request in list(waiting):
+            if str(request.id) in by_id or others:
+                result = by_id[str(request.id)] if str(request.id) in by_id else others.pop(0)
+                waiting.remove((asked_in, request))
+                yield ToolCall(
+                    request.name, request.arguments, _unwrapped(parsed(result)), None, asked_in
+                )
+        if requested:
+            waiting += ((turn, each) for each in requested)
             turn += 1
 
 
 def _results_sent(span: Span) -> Iterator[tuple[Json, Json]]:
-    for message in messages_apart(span.attributes)[0]:
+    for message in messages_of("input", span.attributes):
         match message:
             case {"tool_call_id": answered}:
                 yield answered, message.get("content")
@@ -149,9 +239,27 @@ def _take(waiting: list[Request], name: str, call_id: Json) -> Request | None:
 
 
 def _tool_name(span: Span) -> str:
-    name = span.attributes.get("tool.name") or span.attributes.get("gen_ai.tool.name")
+    name = next(filter(None, map(span.attributes.get, _TOOL_NAME)), None)
     return str(name or span.name.removeprefix("execute_tool "))
 
 
 def _first(attributes: dict[str, Json], names: Sequence[str]) -> Json:
-    return next((parsed(attributes[name]) for name in names if name in attributes), None)
+    given = (attributes[name] for name in names if attributes.get(name, HIDDEN) != HIDDEN)
+    return parsed(next(given, None))
+
+
+def _unwrapped(value: Json) -> Json:
+    """A tool's arguments or result, out of what frameworks put around them."""
+    match value:
+        case {"input_str": text, "kwargs": _}:
+            return value.get("inputs") if isinstance(value.get("inputs"), dict) else parsed(text)
+        case {"output": result, "kwargs": dict()}:
+            return _unwrapped(result)
+        case {"lc": 1, "kwargs": {"type": "tool", "content": result}} | {
+            "type": "tool",
+            "data": {"content": result},
+        }:
+            return parsed(result)
+        case [{"type": "text", "text": result}]:
+            return parsed(result)
+    return value

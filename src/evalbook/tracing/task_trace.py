@@ -6,11 +6,20 @@ from functools import cached_property
 
 from rapidfuzz.distance import Prefix
 
+from evalbook.errors import DataError
 from evalbook.jsonable import Json
 from evalbook.records import Document, Span, ToolCall
+from evalbook.tracing.capture import DROPPED_SPANS
 from evalbook.tracing.conversation import Turn, turns_of
-from evalbook.tracing.messages import messages_apart
-from evalbook.tracing.steps import documents_of, requests_of, role_of, steps_among, tool_calls_in
+from evalbook.tracing.messages import messages_of
+from evalbook.tracing.steps import (
+    documents_of,
+    requests_by_step,
+    requests_of,
+    role_of,
+    steps_among,
+    tool_calls_in,
+)
 
 READINGS = ("tool_calls", "documents", "transcript")
 NOTHING_TRACED = (
@@ -55,6 +64,24 @@ def steps_of(trace: list[Span]) -> list[Span]:
     return steps_among(trace[max(attempts, default=0) :])
 
 
+def require_tool_calls(trace: list[Span]) -> None:
+    """Raise unless the spans would show a tool that ran."""
+    steps = steps_of(trace)
+    roles = set(map(role_of, steps))
+    if not roles & {"model", "tool"}:
+        raise DataError(
+            "The trace holds no model call or tool call. Instrument the client or framework."
+        )
+    if any(DROPPED_SPANS in span.attributes for span in trace):
+        raise DataError("The task made more spans than are kept, so tool calls may be missing.")
+    if "tool" not in roles and None in requests_by_step(steps):
+        raise DataError(
+            "The trace lacks a model's reply, so it cannot show which tools ran. Have the "
+            "instrumentor record content. For Anthropic's SDK, set "
+            "ANTHROPIC_OPEN_TELEMETRY_TRACES_CONTENT_MODE=content."
+        )
+
+
 def _turns(steps: list[Span]) -> Iterator[Turn]:
     conversations: list[list[Turn]] = []
     requested: set[str] = set()
@@ -64,8 +91,11 @@ def _turns(steps: list[Span]) -> Iterator[Turn]:
             found = (each.id or "(no id)" for each in documents_of(span))
             yield Turn("retrieved", ", ".join(found) or "nothing")
         elif role_of(span) == "model":
-            turns = turns_of([_without_ending(each) for each in messages_apart(span.attributes)[0]])
+            asked, reply = (messages_of(side, span.attributes) for side in ("input", "output"))
+            turns = _conversation(asked + reply)
             yield from turns[max((_repeated(each, turns) for each in conversations), default=0) :]
+            if asked and not reply and at == last_model_call and span.status != "ERROR":
+                yield Turn("assistant", "[not recorded]")
             conversations.append(turns)
             requested.update(each.name for each in requests_of(span))
         else:
@@ -82,10 +112,28 @@ def _repeated(earlier: list[Turn], turns: list[Turn]) -> int:
     return shared + (is_continued and turns[shared].role == earlier[-1].role)
 
 
-def _without_ending(message: Json) -> Json:
-    if not isinstance(message, dict):
-        return message
-    return {key: value for key, value in message.items() if key != "finish_reason"}
+def _conversation(messages: list[Json]) -> list[Turn]:
+    """The same in every API: the calls of a reply are one turn, and each result is another."""
+    turns: list[Turn] = []
+    for turn in turns_of([each for message in messages for each in _results_apart(message)]):
+        if turns and turns[-1].role == turn.role == "assistant" and turn.text.startswith("→"):
+            turn = Turn(turn.role, f"{turns.pop().text}\n{turn.text}")
+        turns.append(turn)
+    return turns
+
+
+def _results_apart(message: Json) -> Iterator[Json]:
+    match message:
+        case {"tool_call_id": answered}:
+            yield {"role": "tool", "tool_call_id": answered, "content": message.get("content")}
+        case {"parts": [{"type": "tool_call_response"}, *_] as parts}:
+            for part in parts:
+                is_result = isinstance(part, dict) and part.get("type") == "tool_call_response"
+                yield {"role": "tool" if is_result else message.get("role"), "parts": [part]}
+        case dict():
+            yield {key: value for key, value in message.items() if key != "finish_reason"}
+        case _:
+            yield message
 
 
 def _text(value: Json) -> str:

@@ -1,49 +1,88 @@
-"""Finds the model calls among spans, in OpenInference's attributes and in `gen_ai.*`."""
+"""Finds the model calls among spans, in OpenInference's attributes, `gen_ai.*` and `ai.*`."""
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evalbook.jsonable import Json, decode
+from evalbook.records import Span
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.built import KIND
 from evalbook.tracing.capture import DROPPED_SPANS, MAX_SPANS_PER_CALL, is_about_a_model
+from evalbook.tracing.duplicates import Sighting, ancestors, grouped_by_call
+from evalbook.tracing.messages import parsed
 
 CACHE_HITS = "evalbook.cache.hits"
 CACHE_MISSES = "evalbook.cache.misses"
 CACHED_AT = "evalbook.cache.stored_at"
 """In microseconds since 1970."""
+UNKNOWN_SPEED = "unknown"
 
-_INPUT = ("llm.token_count.prompt", "gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens")
+_INPUT = (
+    "llm.token_count.prompt",
+    "gen_ai.usage.input_tokens",
+    "gen_ai.usage.prompt_tokens",
+    "ai.usage.inputTokens",
+    "ai.usage.promptTokens",
+    "ai.usage.tokens",
+)
 _OUTPUT = (
     "llm.token_count.completion",
     "gen_ai.usage.output_tokens",
     "gen_ai.usage.completion_tokens",
+    "ai.usage.outputTokens",
+    "ai.usage.completionTokens",
 )
-_TOTAL = ("llm.token_count.total", "gen_ai.usage.total_tokens", "llm.usage.total_tokens")
+_TOTAL = (
+    "llm.token_count.total",
+    "gen_ai.usage.total_tokens",
+    "llm.usage.total_tokens",
+    "ai.usage.totalTokens",
+)
 _CACHE_READ = (
     "llm.token_count.prompt_details.cache_read",
     "gen_ai.usage.cache_read.input_tokens",
     "gen_ai.usage.cache_read_input_tokens",
+    "ai.usage.inputTokenDetails.cacheReadTokens",
+    "ai.usage.cachedInputTokens",
 )
 _CACHE_WRITE = (
     "llm.token_count.prompt_details.cache_write",
     "gen_ai.usage.cache_write.input_tokens",
     "gen_ai.usage.cache_creation.input_tokens",
     "gen_ai.usage.cache_creation_input_tokens",
+    "ai.usage.inputTokenDetails.cacheWriteTokens",
 )
 _CACHE_WRITE_1H = ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",)
 _INPUT_AUDIO = ("llm.token_count.prompt_details.audio",)
 _OUTPUT_AUDIO = ("llm.token_count.completion_details.audio",)
-_MODEL = ("llm.model_name", "embedding.model_name", "gen_ai.response.model", "gen_ai.request.model")
-_PROVIDER = ("llm.provider", "gen_ai.provider.name", "llm.system", "gen_ai.system")
+_COMPACTION_INPUT = ("anthropic.usage.compaction.input_tokens",)
+_COMPACTION_OUTPUT = ("anthropic.usage.compaction.output_tokens",)
+_MODEL = (
+    "llm.model_name",
+    "embedding.model_name",
+    "gen_ai.response.model",
+    "gen_ai.request.model",
+    "ai.model.id",
+)
+_AROUND_A_MODEL = re.compile(r"^.*/|-(latest|\d{4}-\d\d-\d\d|\d{8})$")
+_PROVIDER = (
+    "llm.provider",
+    "gen_ai.provider.name",
+    "llm.system",
+    "gen_ai.system",
+    "ai.model.provider",
+)
 _TIER = (
     "openai.response.service_tier",
     "gen_ai.openai.response.service_tier",
     "anthropic.response.service_tier",
 )
 _TIER_IN_JSON = re.compile(r'"service_tier": ?"(\w+)"')
+_STREAMED = ("gen_ai.request.stream", "gen_ai.is_streaming", "llm.is_streaming")
+_STREAMED_IN_JSON = re.compile(r'"stream": ?true')
 _BILLED_OPERATIONS = ("chat", "generate_content", "text_completion", "embeddings")
 _MAX_TOKENS = 10**12
 
@@ -72,22 +111,7 @@ class ModelCall(NamedTuple):
     service_tier: str | None = None
     replayed: bool = False
     """It came from the cache, and `time` is when it was paid for."""
-
-
-def model_call(
-    span_id: str, line: Sequence[dict[str, Json]], time: int, gap: str | None = None
-) -> ModelCall:
-    """`line` holds a span's attributes and then its ancestors', which say what it leaves out."""
-
-    def nearest(*names: str) -> str | None:
-        return next((str(each[name]) for each in line for name in names if each.get(name)), None)
-
-    model, provider, host = nearest(*_MODEL), nearest(*_PROVIDER), nearest("server.address")
-    # OpenInference has the tier only within the reply's JSON, and failing that the request's.
-    bodies = (str(line[0].get(name)) for name in ("output.value", "llm.invocation_parameters"))
-    tiers = (found[1] for body in bodies if (found := _TIER_IN_JSON.search(body)))
-    tier = nearest(*_TIER) or next(tiers, None)
-    return ModelCall(span_id, model, provider, _tokens(line[0]), time, gap, host, tier)
+    speed: str | None = None
 
 
 def model_calls(spans: Sequence[SpanRow]) -> list[ModelCall]:
@@ -95,40 +119,111 @@ def model_calls(spans: Sequence[SpanRow]) -> list[ModelCall]:
     attributes = {span.span_id: decode(span.attributes) for span in spans}
     parents = {span.span_id: span.parent_id for span in spans}
     tokens = {id: found for id, each in attributes.items() if (found := _tokens(each))}
+    wrappers = {above for id in tokens for above in ancestors(id, parents)}
 
-    def ancestors(span_id: str) -> Iterator[str]:
-        seen = {span_id}
-        while (span_id := parents[span_id] or "") in parents and span_id not in seen:
-            seen.add(span_id)
-            yield span_id
-
-    wrappers = {ancestor for span_id in tokens for ancestor in ancestors(span_id)}
-    # The cache marks the innermost span, which need not be the one with the tokens.
-    replayed_at = {
-        holder: time
-        for id, each in attributes.items()
-        if isinstance(time := each.get(CACHED_AT), int)
-        for holder in (id, *ancestors(id))
-    }
-    for id in (id for id, each in attributes.items() if CACHE_MISSES in each):
-        for holder in (id, *ancestors(id)):
-            replayed_at.pop(holder, None)
-    calls = []
-    for span in spans:
+    def is_billed(span: SpanRow) -> bool:
         id = span.span_id
-        if DROPPED_SPANS in attributes[id]:
+        if id in wrappers or (span.status == "ERROR" and not any(tokens.get(id, ()))):
+            return False
+        return id in tokens or (
+            bool(_gap(attributes[id])) and not any(map(tokens.get, ancestors(id, parents)))
+        )
+
+    billed = (sighting_of(span, attributes[span.span_id]) for span in spans if is_billed(span))
+    groups = grouped_by_call(billed, parents)
+    calls = []
+    for group, replayed_at in zip(groups, _replayed_at(groups, attributes, parents), strict=True):
+        # The innermost span is nearest to what the provider said.
+        ids = sorted((each.span_id for each in reversed(group)), key=lambda id: id not in tokens)
+        line = [attributes[id] for id in (*ids, *ancestors(ids[0], parents))]
+        call = _model_call(ids[0], line, tokens.get(ids[0]), replayed_at or group[0].start)
+        calls.append(call._replace(replayed=replayed_at is not None))
+    for span in spans:
+        if DROPPED_SPANS in attributes[span.span_id]:
             gap = f"A call made over {MAX_SPANS_PER_CALL:,} spans, and the rest were not read."
-            calls.append(ModelCall(id, None, None, None, span.start_time, gap))
-        if span.status == "ERROR" and not any(tokens.get(id, ())):
-            continue  # Refused, and so not billed.
-        gap_here = None if id in tokens else _gap(attributes[id])
-        if id not in wrappers and (
-            id in tokens or (gap_here and not any(map(tokens.get, ancestors(id))))
-        ):
-            line = [attributes[each] for each in (id, *ancestors(id))]
-            call = model_call(id, line, replayed_at.get(id, span.start_time), gap_here)
-            calls.append(call._replace(replayed=id in replayed_at))
+            calls.append(ModelCall(span.span_id, None, None, None, span.start_time, gap))
     return calls
+
+
+def sighting_of(span: SpanRow | Span, attributes: dict[str, Json]) -> Sighting:
+    """Of a model call."""
+    models = {_AROUND_A_MODEL.sub("", str(attributes[key])) for key in _MODEL if key in attributes}
+    counts = set()
+    if tokens := _tokens(attributes):  # Only some instrumentors count a compaction.
+        counts = {tokens.input, tokens.input - (_count(attributes, _COMPACTION_INPUT) or 0)}
+    outline = span.span_id, span.name, span.start_time, span.end_time
+    return Sighting(*outline, attributes, models, counts)
+
+
+def _replayed_at(
+    calls: list[list[Sighting]],
+    attributes: Mapping[str, dict[str, Json]],
+    parents: Mapping[str, str | None],
+) -> list[int | None]:
+    """For each call that came from the cache, when it was paid for.
+
+    The cache marks the current span. That is the call's own, one within it or, since LangChain's
+    spans are never current, one above it.
+    """
+    marked = {
+        id: each for id, each in attributes.items() if CACHED_AT in each or CACHE_MISSES in each
+    }
+    within = defaultdict(list)
+    for id, marks in marked.items():
+        for holder in (id, *ancestors(id, parents)):
+            within[holder].append(marks)
+    found = [[marks for each in call for marks in within[each.span_id]] for call in calls]
+    below = defaultdict(list)
+    for own, call in zip(found, calls, strict=True):
+        if marked and not own:
+            above = (id for id in ancestors(call[-1].span_id, parents) if id in marked)
+            below[next(above, "")].append(own)
+    for id, marks in marked.items():
+        if marks.get(CACHE_HITS) == len(below[id]):
+            for own in below[id]:
+                own.append(marks)
+    return [
+        _integer(own[0][CACHED_AT])
+        if own and not any(CACHE_MISSES in each for each in own)
+        else None
+        for own in found
+    ]
+
+
+def _integer(value: Json) -> int | None:
+    return value if isinstance(value, int) else None
+
+
+def _model_call(
+    span_id: str, line: Sequence[dict[str, Json]], tokens: Tokens | None, time: int
+) -> ModelCall:
+    """`line` holds the span's attributes, then those of spans that say what it leaves out."""
+
+    def nearest(*names: str) -> str | None:
+        return next((str(each[name]) for each in line for name in names if each.get(name)), None)
+
+    model, provider, host = nearest(*_MODEL), nearest(*_PROVIDER), nearest("server.address")
+    # OpenInference has these two only within the reply's JSON, and failing that the request's.
+    bodies = [
+        str(each[name])
+        for name in ("output.value", "llm.invocation_parameters")
+        for each in line
+        if name in each and (each is line[0] or each.get(KIND) == "LLM")
+    ]
+    tiers = (found[1] for body in bodies if (found := _TIER_IN_JSON.search(body)))
+    tier, speed = nearest(*_TIER) or next(tiers, None), _speed(bodies)
+    gap = None if tokens else _gap(line[0])
+    if not bodies and "fast-mode" in (nearest("anthropic.beta") or ""):
+        speed = UNKNOWN_SPEED
+    return ModelCall(span_id, model, provider, tokens, time, gap, host, tier, speed=speed)
+
+
+def _speed(bodies: list[str]) -> str | None:
+    for body in bodies if any('"fast"' in each for each in bodies) else ():
+        match parsed(body):
+            case {"usage": {"speed": str(speed)}} | {"speed": str(speed)}:
+                return speed
+    return None
 
 
 def _gap(attributes: dict[str, Json]) -> str | None:
@@ -143,12 +238,15 @@ def _gap(attributes: dict[str, Json]) -> str | None:
         return None
     if "evalbook.unfinished" in attributes:
         return "A model call was cut off before it reported its tokens. Allow a longer timeout."
-    return "A model call reported no tokens. A stream needs stream_options with include_usage."
+    request = str(attributes.get("llm.invocation_parameters"))
+    if any(map(attributes.get, _STREAMED)) or _STREAMED_IN_JSON.search(request):
+        return "A model call reported no tokens. A stream needs stream_options with include_usage."
+    return "A model call reported no tokens. If it is a function's, instrument the client within."
 
 
 def _tokens(attributes: dict[str, Json]) -> Tokens | None:
     input, output = _count(attributes, _INPUT), _count(attributes, _OUTPUT)
-    if input is None and output is None:
+    if input == output and not input:  # OpenLLMetry gives two zeros for a stream that it missed.
         return None
     parts = (_CACHE_READ, _CACHE_WRITE, _CACHE_WRITE_1H, _INPUT_AUDIO, _OUTPUT_AUDIO)
     total, read, write, *rest = (_count(attributes, names) or 0 for names in (_TOTAL, *parts))
@@ -157,7 +255,10 @@ def _tokens(attributes: dict[str, Json]) -> Tokens | None:
     if read + write > input or input + read + write + output == total:
         input += read + write
     # xAI, and Gemini's OpenAI-compatible endpoint, count reasoning in the total alone.
-    return Tokens(input, max(output, total - input), read, write, *rest)
+    output = max(output, total - input)
+    input += _count(attributes, _COMPACTION_INPUT) or 0
+    output += _count(attributes, _COMPACTION_OUTPUT) or 0
+    return Tokens(input, output, read, write, *rest)
 
 
 def _count(attributes: dict[str, Json], names: Sequence[str]) -> int | None:

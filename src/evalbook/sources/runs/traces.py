@@ -8,25 +8,40 @@ from evalbook.records import Span, Trace
 from evalbook.rows.clock import from_datetime
 from evalbook.rows.results import SpanRow
 from evalbook.sources.columns.ids import IdCounter
-from evalbook.sources.reading import Unreadable
+from evalbook.sources.reading import Unreadable, log
 from evalbook.sources.runs.imported import About, ImportedRun, ImportedRuns, Step
 from evalbook.sources.runs.options import RunOptions
 from evalbook.sources.traces import example_of
 from evalbook.tracing.usage import model_calls
 
+_WHAT_IS_READ = "Have the instrumentor record content, or set output.value on the request's span."
+
 
 def trace_runs(
     rows: Iterable[tuple[str, object]], options: RunOptions, about: About
 ) -> ImportedRuns:
-    """A trace that is given twice is one run, and no repetition."""
+    """A trace that is given twice is one run. One whose outcome is unknown is a missing run."""
     options.refuse_columns("traces")
+    unread = 0
     with closing(IdCounter()) as seen:
         for place, trace in rows:
             if not isinstance(trace, Trace):
                 raise Unreadable("it is no Trace, as the first is. Import the two apart.", place)
-            if seen.count(trace.trace_id) == 1:
-                about.name = trace.project
+            if seen.count(trace.trace_id) > 1:
+                continue
+            about.name = trace.project
+            about.planned_runs += 1
+            if trace.output is None and trace.error is None:
+                unread += 1
+            else:
                 yield _run(trace, about)
+    if unread and unread == about.planned_runs:
+        raise Unreadable(f"none has an output or an error. {_WHAT_IS_READ}")
+    if unread:
+        log.warning(
+            f"Traces with no output and no error are left out: {unread:,} of "
+            f"{about.planned_runs:,}. {_WHAT_IS_READ}"
+        )
 
 
 def _run(trace: Trace, about: About) -> ImportedRun:
