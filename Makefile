@@ -4,7 +4,7 @@ CORE_TESTS := tests/binding $(addprefix tests/engine/test_,running.py resuming.p
 	tests/analysis/test_checking.py tests/cli
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-core lint docs
+.PHONY: demo test test-core test-instrumentors lint docs
 
 demo: .venv/demo
 	$(BIN)/evalbook demo
@@ -18,6 +18,13 @@ test-core:
 	.venv-core/bin/python -m pip install --quiet --only-binary :all: --editable ".[openai,pandas]" \
 		hypothesis pytest pytest-xdist uvloop
 	.venv-core/bin/python -m pytest --numprocesses auto $(CORE_TESTS)
+
+# Real SDKs under LangChain's and OpenLLMetry's instrumentors, which the other tests do without.
+test-instrumentors:
+	$(PYTHON) -m venv --clear .venv-instrumentors
+	.venv-instrumentors/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[openai]" --requirement tests/instrumentors/requirements.txt
+	REQUIRE_INSTRUMENTORS=1 .venv-instrumentors/bin/python -m pytest tests/instrumentors
 
 lint: .venv/development
 	$(BIN)/ruff check .
