@@ -270,10 +270,11 @@ TAGGED = f"On it.\n<tool_call>\n{ONE}\n</tool_call>\n<tool_call>{TWO}</tool_call
     [
         f"{ONE}\n{TWO}\n",
         TAGGED,
+        f"<think>Or <tool_call>{TWO}</tool_call> alone?</think>{TAGGED}",
         f"```json\n[{ONE}, {TWO}]\n```",
         f"[TOOL_CALLS] [{ONE}, {TWO}]",
         f"<|python_tag|>{ONE}; {TWO}".replace("arguments", "parameters"),
-        completion(TAGGED),
+        completion(f"<think>Perhaps {TWO}.</think>{TAGGED}"),
         [
             {"role": "system", "content": "Use <tool_call>."},
             {"role": "assistant", "content": TAGGED},
@@ -294,7 +295,7 @@ def test_calls_that_are_written_as_text(output):
         f"<tool_call>{ONE}</tool_call><tool_call>book</tool_call>",
         "<function=book><parameter=seats>2</parameter></function>",
         '<invoke name="book"></invoke>',
-        "[book(seats=2)]",
+        "[lookup(), book(seats=2)]",
         "Action: book\nAction Input: 2",
         '{"tool": "book", "args": {"seats": 2}}',
     ],

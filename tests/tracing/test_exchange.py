@@ -60,6 +60,14 @@ CASES = {
         [ROOT, span(1, 2, 1, said("q"), error="429"), span(1, 3, 1, said("q", "a"), at=3)],
         ("q", "a", None),
     ),
+    "a fallback starts within the same millisecond": (
+        [
+            ROOT,
+            span(1, 2, 1, said("q"), seconds=1.0005, error="429"),
+            span(1, 3, 1, said("q", "a"), at=1),
+        ],
+        ("q", "a", None),
+    ),
     "the last call fails": (
         [ROOT, span(1, 2, 1, said("q", "wait")), span(1, 3, 1, said("r"), at=3, error="500")],
         ("q", None, "500"),

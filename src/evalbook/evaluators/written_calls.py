@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from evalbook.errors import DataError
 from evalbook.evaluators.fields import quoted
+from evalbook.evaluators.prose import without_reasoning
 from evalbook.evaluators.replies import Call, calls_in
 from evalbook.jsonable import Json
 
@@ -15,10 +16,10 @@ _BETWEEN_CALLS = re.compile(r"(?:[\s,;]|```(?:jsonl?)?|<\|python_tag\|>|\[TOOL_C
 _SIGN = re.compile(
     r"""<(?:\w+:)?(?:tool_call|tool_use|function_call|function=|invoke\ )
     | \[TOOL_CALLS\] | <\|(?:python_tag|tool_call) | <｜tool▁call | \bto=functions\. | ```tool_
-    | (?m:^Action\ Input:) | \A\s*\[\w+\((?:\w+=.*)?\)\]\s*\Z
+    | (?m:^Action\ Input:) | \A\s*\[[\w.]+\(.*\)\]\s*\Z
     | ["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'][\w.-]+["']\s*,\s*
       ["'](?:arguments|parameters|args|input|tool_input|action_input)["']\s*:
-    | ["']arguments["']\s*:""",
+    | ["']arguments["']\s*: | \A\s*\{\s*"parameters"\s*:""",
     re.VERBOSE | re.DOTALL,
 )
 _NOT_THE_MODELS = ("system", "developer", "user", "human", "tool", "function")
@@ -43,7 +44,7 @@ def written_calls(reply: Json) -> list[Call]:
 
 def _texts(value: Json) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
+        yield without_reasoning(value)
     elif isinstance(value, list):
         for each in value:
             yield from _texts(each)

@@ -8,7 +8,6 @@ from evalbook.errors import DataError
 from evalbook.jsonable import Json, decode, storable, to_json
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.built import KIND
-from evalbook.tracing.duplicates import ancestors
 from evalbook.tracing.messages import HIDDEN, has_content, messages_of, parsed
 from evalbook.tracing.steps import role_in
 
@@ -19,6 +18,7 @@ _JSON_VALUES = {
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # What these return goes to the application, and not to its user.
 _HELPERS = ("TOOL", "RETRIEVER", "EMBEDDING", "RERANKER", "GUARDRAIL", "EVALUATOR", "PROMPT")
+_CLOCK_SLACK = 2000  # Microseconds. JavaScript rounds a span's start down to the millisecond.
 
 
 class Exchange(NamedTuple):
@@ -68,13 +68,11 @@ def exchange_of(spans: Sequence[SpanRow], attributes: Mapping[str, dict[str, Jso
         return Exchange(input, output, error)
 
     # A reply is not the request's if the work went on beside or after it, and came to nothing.
-    later = _outlasting(last, spans)
     steps = [
         span
-        for span in later
-        if role_in(found := attributes[span.span_id])
-        or KIND in found
-        or side(span, "input") is not None
+        for span in _outlasting(last, spans)
+        if _is_step(attributes[span.span_id]) or side(span, "input") is not None
+        if attributes[span.span_id].get(KIND) != "EVALUATOR"
     ]
     retried = {span.name: span.start_time for span in steps if span.status != "ERROR"}
     if error := _first_error([each for each in steps if retried.get(each.name, 0) < each.end_time]):
@@ -87,19 +85,22 @@ def exchange_of(spans: Sequence[SpanRow], attributes: Mapping[str, dict[str, Jso
     return Exchange(input, None if is_superseded else output, None)
 
 
+def _is_step(attributes: dict[str, Json]) -> bool:
+    return KIND in attributes or role_in(attributes) is not None
+
+
 def _is_helper(attributes: dict[str, Json]) -> bool:
     return attributes.get(KIND) in _HELPERS or role_in(attributes) in ("tool", "retriever")
 
 
 def _outlasting(last: SpanRow, spans: Sequence[SpanRow]) -> list[SpanRow]:
     """The spans outside this one that had not ended when it began, by their start."""
-    parents = {span.span_id: span.parent_id for span in spans}
-    others = (
-        span
-        for span in spans
-        if span.end_time > last.start_time
-        and last.span_id not in (span.span_id, *ancestors(span.span_id, parents))
-    )
+    within = {last.span_id}
+    for span in spans:
+        if span.parent_id in within:
+            within.add(span.span_id)
+    began = min(last.start_time + _CLOCK_SLACK, last.end_time)
+    others = (span for span in spans if span.span_id not in within and span.end_time > began)
     return sorted(others, key=lambda span: span.start_time)
 
 

@@ -136,9 +136,8 @@ def requests_by_step(steps: Sequence[Span]) -> list[list[Request] | None]:
             found.append(requests_of(span))
         elif following and messages_of("input", span.attributes):
             earlier, later = requests_of(span, "input"), requests_of(following, "input")
-            found.append(
-                later[len(earlier) :] or None if later[: len(earlier)] == earlier else None
-            )
+            is_continued = len(later) > len(earlier) and later[: len(earlier)] == earlier
+            found.append(later[len(earlier) :] if is_continued else None)
         else:
             found.append(None)
     return found
@@ -211,9 +210,8 @@ def _answered_requests(steps: Sequence[Span]) -> Iterator[ToolCall]:
             if str(request.id) in by_id or others:
                 result = by_id[str(request.id)] if str(request.id) in by_id else others.pop(0)
                 waiting.remove((asked_in, request))
-                yield ToolCall(
-                    request.name, request.arguments, _unwrapped(parsed(result)), None, asked_in
-                )
+                result = _unwrapped(parsed(result))
+                yield ToolCall(request.name, request.arguments, result, None, asked_in)
         if requested:
             waiting += ((turn, each) for each in requested)
             turn += 1
@@ -255,11 +253,10 @@ def _unwrapped(value: Json) -> Json:
             return value.get("inputs") if isinstance(value.get("inputs"), dict) else parsed(text)
         case {"output": result, "kwargs": dict()}:
             return _unwrapped(result)
-        case {"lc": 1, "kwargs": {"type": "tool", "content": result}} | {
-            "type": "tool",
-            "data": {"content": result},
-        }:
-            return parsed(result)
-        case [{"type": "text", "text": result}]:
+        case (
+            {"lc": 1, "kwargs": {"type": "tool", "content": result}}
+            | {"type": "tool", "data": {"content": result}}
+            | [{"type": "text", "text": result}]
+        ):
             return parsed(result)
     return value
