@@ -11,7 +11,9 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Json
+from evalbook.jsonable import Json, has_more_values
+from evalbook.store.wire import UPLOADS_PATH
+from evalbook.tracing.otlp import MAX_VALUES
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_NESTING = 256
@@ -29,7 +31,8 @@ class BodyLimit:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
-            body = await _read_body(Request(scope, receive))
+            body = await _read_body(request := Request(scope, receive))
+            _require_few_values(body, request)
         except ClientDisconnect:
             return None
         except HTTPException as refusal:
@@ -104,6 +107,16 @@ def _require_room(size: int) -> None:
             413,
             f"A body may hold {MAX_BODY_BYTES >> 20} MiB after decompression. "
             "Send the data in several requests.",
+        )
+
+
+def _require_few_values(body: bytes, request: Request) -> None:
+    """A few bytes of JSON can take a hundred times as much memory once they are parsed."""
+    is_json = "json" in request.headers.get("content-type", "json").lower()
+    is_part = UPLOADS_PATH in request.scope["path"]  # It may start within a string.
+    if is_json and not is_part and has_more_values(body.decode("latin-1"), MAX_VALUES):
+        raise HTTPException(
+            413, f"A body may hold {MAX_VALUES:,} values. Send the data in several requests."
         )
 
 

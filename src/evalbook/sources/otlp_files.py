@@ -11,7 +11,7 @@ from evalbook.sources.formats.files import read_path
 from evalbook.sources.formats.json_files import json_values
 from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import Unreadable, faults_of, log
-from evalbook.tracing.otlp import Sent, read_spans
+from evalbook.tracing.otlp import MAX_SPANS, MAX_VALUES, Sent, read_spans
 from evalbook.tracing.otlp_json import from_json
 
 _PROTOBUF = (".pb", ".binpb", ".proto", ".protobuf", ".bin")
@@ -20,6 +20,8 @@ _PACKED = (".gz", ".zst", ".zip")
 _OTHER_SIGNALS = (["resourceMetrics"], ["resourceLogs"])
 _FIRST_TAG = b"\n"
 _LENGTH_BYTES = 4
+# A file may be one large request, so its limits grow with it. Real spans and values are longer.
+_SPAN_BYTES, _VALUE_BYTES = 500, 12
 
 
 def spans_in_file(
@@ -34,9 +36,10 @@ def spans_in_file(
         if path.suffix.lower() in _PACKED:
             raise Unreadable("it is compressed. Unpack it, and import what it holds.")
         try:
+            limit = max(MAX_SPANS, path.stat().st_size // _SPAN_BYTES)
             for place, sent in _protobuf(path) if is_protobuf else _json(path, options):
                 try:
-                    received = read_spans(sent, project)
+                    received = read_spans(sent, project, limit)
                 except DataError as error:
                     raise Unreadable(str(error), place) from None
                 if received.rejected:
@@ -64,12 +67,15 @@ def _protobuf(path: Path) -> Iterator[tuple[str, Sent]]:
     require_extra("server", "Reading protobuf", "opentelemetry.proto")
     from evalbook.tracing.otlp_protobuf import from_protobuf
 
+    def request(body: bytes) -> Sent:
+        return from_protobuf(body, max(MAX_VALUES, len(body) // _VALUE_BYTES))
+
     with path.open("rb") as file:
         if file.peek(1).startswith(_FIRST_TAG):
-            yield "byte 0", from_protobuf(file.read())
+            yield "byte 0", request(file.read())
         size = path.stat().st_size
         while (start := file.tell()) < size:
             length = int.from_bytes(file.read(_LENGTH_BYTES))
             if start + _LENGTH_BYTES + length > size:
                 raise Unreadable("it is cut off, or is not OTLP's protobuf.", f"byte {start:,}")
-            yield f"byte {start:,}", from_protobuf(file.read(length))
+            yield f"byte {start:,}", request(file.read(length))

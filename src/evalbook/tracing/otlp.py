@@ -1,8 +1,8 @@
 """Checks the spans that OTLP brings, in either of its encodings, and makes rows of them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from evalbook.errors import DataError
 from evalbook.jsonable import Json, encode, storable
@@ -10,9 +10,17 @@ from evalbook.rows.results import SpanRow
 from evalbook.rows.traces import DEFAULT_PROJECT
 from evalbook.tracing.attributes import stored_attributes, stored_event
 
+MAX_SPANS = 100_000
+"""In one request to a server. The Collector's batches hold 8,192."""
+MAX_EVENTS = 100_000
+"""On one span. The SDKs keep 128."""
+MAX_VALUES = 4_000_000
+"""In one request. An attribute counts as about four."""
 MAX_PROJECT_CHARACTERS = 400
 # Each span keeps its own copy.
 MAX_RESOURCE_CHARACTERS = 10_000
+
+Event = TypeVar("Event")
 
 _PROJECT = "openinference.project.name"
 _STATUSES = {1: "OK", 2: "ERROR"}
@@ -38,6 +46,13 @@ Sent: TypeAlias = Iterable[tuple[dict[str, Json], Iterable[SentSpan]]]
 """Each resource's attributes, with its spans."""
 
 
+class TooMany(DataError):
+    """A request that is refused for its size, before it fills the memory."""
+
+    def __init__(self, limit: int, things: str) -> None:
+        super().__init__(f"one request holds more than {limit:,} {things}. Use smaller batches.")
+
+
 @dataclass(slots=True)
 class Received:
     spans: list[SpanRow] = field(default_factory=list)
@@ -46,10 +61,18 @@ class Received:
     """Why the first span was rejected, or else what was left out of an accepted one."""
 
 
-def read_spans(sent: Sent, project: str | None = None) -> Received:
+def few_events(events: Collection[Event]) -> Collection[Event]:
+    if len(events) > MAX_EVENTS:
+        raise DataError(f"a span has more than {MAX_EVENTS:,} events. Lower the SDK's limit.")
+    return events
+
+
+def read_spans(sent: Sent, project: str | None = None, limit: int = MAX_SPANS) -> Received:
     """The valid spans. `project` comes before the one that their resource names."""
     received = Received()
-    for attributes, spans in sent:
+    for resources, (attributes, spans) in enumerate(sent):
+        if resources == limit:
+            raise TooMany(limit, "resources")
         name = storable(project or str(attributes.get(_PROJECT) or DEFAULT_PROJECT))
         kept = _shortest(stored_attributes(attributes))
         if len(kept) < len(attributes) and not received.problem:
@@ -59,6 +82,8 @@ def read_spans(sent: Sent, project: str | None = None) -> Received:
             )
         resource = encode(kept) if kept else None
         for span in spans:
+            if len(received.spans) + received.rejected == limit:
+                raise TooMany(limit, "spans")
             try:
                 received.spans.append(_row(span, name, resource))
             except DataError as error:

@@ -13,7 +13,7 @@ import msgspec
 
 from evalbook.errors import DataError
 from evalbook.jsonable import Json, decode
-from evalbook.tracing.otlp import Sent, SentSpan
+from evalbook.tracing.otlp import Sent, SentSpan, few_events
 
 _GROUPS = ("resourceSpans", "resource_spans", "batches")
 _WRAPPERS = ("trace", "result")  # Of Tempo's and Jaeger's query APIs.
@@ -142,7 +142,7 @@ def _span(span: _Span) -> SentSpan:
         _mapping(span.attributes),
         [
             (event.name or "", int(event.time_unix_nano or 0), _mapping(event.attributes))
-            for event in span.events or ()
+            for event in few_events(span.events or ())
         ],
     )
 

@@ -1,7 +1,9 @@
 """Decodes OTLP's protobuf. Needs opentelemetry-proto, so import it only on use."""
 
 import base64
+import contextlib
 from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -10,10 +12,19 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from evalbook.errors import DataError
 from evalbook.jsonable import Json
-from evalbook.tracing.otlp import Sent, SentSpan
+from evalbook.tracing.otlp import MAX_VALUES, Sent, SentSpan, TooMany, few_events
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+_SMALLEST_FIELD_BYTES, _LONGEST_VARINT_BYTES = 2, 10
+
+_Shape: TypeAlias = dict[int, "_Shape"]
+"""By number, the fields of a message that are messages themselves."""
 
 
-def from_protobuf(body: bytes) -> Sent:
+def from_protobuf(body: bytes, limit: int = MAX_VALUES) -> Sent:
+    if len(body) > _SMALLEST_FIELD_BYTES * limit and _has_more_fields(body, limit):
+        raise TooMany(limit, "values")
     try:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError:
@@ -21,6 +32,49 @@ def from_protobuf(body: bytes) -> Sent:
     for group in request.resource_spans:
         spans = (_span(span) for scope in group.scope_spans for span in scope.spans)
         yield _mapping(group.resource.attributes), spans
+
+
+def _has_more_fields(body: bytes, limit: int) -> bool:
+    """Counts them without building any, since the parser has no limit. It judges all else."""
+    at, end, inner = 0, len(body), _messages_in(ExportTraceServiceRequest.DESCRIPTOR, {})
+    enclosing: list[tuple[int, _Shape]] = []
+    with contextlib.suppress(IndexError, DecodeError):
+        for _ in range(limit + 1):
+            while at >= end:
+                end, inner = enclosing.pop()
+            tag, at = _varint(body, at)
+            if (kind := tag & 7) not in (_VARINT, _DELIMITED):
+                at += _FIXED_BYTES.get(kind, 0)
+                continue
+            number, at = _varint(body, at)
+            if kind == _DELIMITED and tag >> 3 in inner:
+                enclosing.append((end, inner))
+                end, inner = at + number, inner[tag >> 3]
+            elif kind == _DELIMITED:
+                at += number
+        return True
+    return False
+
+
+def _messages_in(message: Any, known: dict[str, _Shape]) -> _Shape:
+    if message.full_name not in known:
+        shape = known[message.full_name] = {}
+        for field in message.fields:
+            if field.message_type:
+                shape[field.number] = _messages_in(field.message_type, known)
+    return known[message.full_name]
+
+
+def _varint(body: bytes, at: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    if body[at] < 0x80:
+        return body[at], at + 1
+    number = 0
+    for place in range(_LONGEST_VARINT_BYTES):
+        number |= (body[at + place] & 0x7F) << 7 * place
+        if body[at + place] < 0x80:
+            return number, at + place + 1
+    raise DecodeError
 
 
 def _span(span: Span) -> SentSpan:
@@ -34,7 +88,10 @@ def _span(span: Span) -> SentSpan:
         span.status.code,
         span.status.message,
         _mapping(span.attributes),
-        [(event.name, event.time_unix_nano, _mapping(event.attributes)) for event in span.events],
+        [
+            (event.name, event.time_unix_nano, _mapping(event.attributes))
+            for event in few_events(span.events)
+        ],
     )
 
 

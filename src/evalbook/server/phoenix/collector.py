@@ -16,7 +16,7 @@ from evalbook.errors import DataError
 from evalbook.jsonable import storable
 from evalbook.server.phoenix.answers import new_router
 from evalbook.server.phoenix.backend import Backend, Shared
-from evalbook.tracing.otlp import read_spans
+from evalbook.tracing.otlp import TooMany, read_spans
 from evalbook.tracing.otlp_json import from_json_body
 from evalbook.tracing.otlp_protobuf import from_protobuf
 
@@ -78,6 +78,8 @@ def _receive(backend: Backend, body: bytes, kind: str, project: str | None) -> A
     try:
         sent = from_json_body(body) if kind == _JSON else from_protobuf(body)
         received = read_spans(sent, project)
+    except TooMany as error:
+        raise HTTPException(413, f"The body is too large: {error}") from None
     except DataError as error:
         raise HTTPException(400, storable(f"The body cannot be read: {error}")) from None
     if received.rejected and not received.spans:
