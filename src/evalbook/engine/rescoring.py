@@ -59,6 +59,7 @@ class Rescoring:
         self.lock = threading.Lock()
         """Held while the lease is used, since it is replaced when an evaluator first scores."""
         self._accepting, self._is_over = asyncio.Lock(), False
+        self._whole = Lease(plan, owner, prices)  # It must see the code before any call does.
         self._take_lease(self._earlier)
         self.waiting = {name: Waiting() for name in self._earlier}
 
@@ -83,10 +84,11 @@ class Rescoring:
         return {name: w.count for name, w in self.waiting.items() if w.count and not w.has_score}
 
     def _take_lease(self, earlier: dict[str, EvaluatorRecord]) -> None:
-        plan = self.plan
-        record = replace(plan.record, evaluators=plan.record.evaluators | earlier)
-        steps = [step for step in plan.evaluators if step.name not in earlier]
-        lease = Lease(replace(plan, record=record, evaluators=steps), self._owner, self._prices)
+        plan, lease = self.plan, self._whole
+        if earlier:
+            record = replace(plan.record, evaluators=plan.record.evaluators | earlier)
+            steps = [step for step in plan.evaluators if step.name not in earlier]
+            lease = Lease(replace(plan, record=record, evaluators=steps), self._owner, self._prices)
         with self.lock:
             if not self._is_over:
                 lease.take()
