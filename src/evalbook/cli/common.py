@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
-import msgspec
 from rich.console import RenderableType
 
+from evalbook.cli.values import read_value
 from evalbook.errors import UsageError
 from evalbook.jsonable import to_json
 from evalbook.records import ExperimentInfo
@@ -51,17 +51,11 @@ def assignments(given: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def read_value(text: str) -> Any:
-    """JSON if it is that, so that 0.5 is a number and "0.5" is text. Anything else is text."""
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        return text
-
-
-def param_option(help: str) -> Callable[[Command], Command]:
+def param_option(
+    help: str, reader: Callable[[str], Any] = read_value
+) -> Callable[[Command], Command]:
     def read(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
-        return {name: read_value(text) for name, text in assignments(given).items()}
+        return {name: reader(text) for name, text in assignments(given).items()}
 
     names = "--param", "params"
     return click.option(*names, multiple=True, metavar="NAME=VALUE", callback=read, help=help)

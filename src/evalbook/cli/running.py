@@ -16,6 +16,7 @@ from evalbook.api.running import evaluate_experiment, resume_experiment, run_exp
 from evalbook.cli.common import client_option, json_option, options, param_option, show, show_json
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.loading import load, load_evaluators
+from evalbook.cli.values import Written, for_tasks
 from evalbook.errors import UsageError
 
 
@@ -77,7 +78,7 @@ new_run_options = options(
     click.option("--version", help="A version of the stored dataset. [default: the current one]"),
     click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
     _evaluator_option,
-    param_option("A keyword argument for the task. May repeat."),
+    param_option("A keyword argument for the task. May repeat.", Written),
     click.option("--description", "--experiment-description", "experiment_description"),
     click.option(
         "--metadata",
@@ -146,7 +147,10 @@ def resume(experiment: str, task: str | None, as_json: bool, **arguments: Any) -
 )
 @engine_options
 def evaluate(experiment: str, as_json: bool, **arguments: Any) -> None:
-    """Score an experiment's stored outputs, without calling its task."""
+    """Score an experiment's stored outputs, without calling its task.
+
+    A baseline file, such as main.db, is scored in place.
+    """
     _report(call(evaluate_experiment, experiment, **arguments), as_json)
 
 
@@ -177,6 +181,9 @@ def call(function: Callable[..., object], subject: object, **arguments: Any) -> 
             arguments["task"] = load(arguments["task"])
             if isinstance(tasks := arguments["task"].code, dict):  # A sweep's {label: task}.
                 arguments["task"] = tasks
+            functions = list(tasks.values()) if isinstance(tasks, dict) else [tasks]
+            for key in filter(arguments.get, ("params", "grid")):
+                arguments[key] = for_tasks(arguments[key], functions)
         for key in ("evaluators", "summary_evaluators"):
             arguments[key] = load_evaluators(arguments[key])
         try:

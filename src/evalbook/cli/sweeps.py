@@ -11,7 +11,6 @@ from evalbook.cli.common import (
     assignments,
     client_option,
     json_option,
-    read_value,
     say,
     show,
     show_document,
@@ -28,6 +27,7 @@ from evalbook.cli.deciding import (
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.result_files import reading_files, reading_options
 from evalbook.cli.running import call_new_run, engine_options, new_run_options
+from evalbook.cli.values import Written, read_value
 from evalbook.report.markdown import escaped
 from evalbook.report.ranking import cheapest_line
 from evalbook.report.terminal import text
@@ -47,7 +47,7 @@ def _grid(context: click.Context, option: click.Parameter, given: tuple[str, ...
         elif not all(parts := [each.strip() for each in values.split(",")]):
             raise click.BadParameter(f'A value of {name!r} is empty. For empty text, write "".')
         else:
-            grid[name] = list(map(read_value, parts))
+            grid[name] = list(map(Written, parts))
     return grid or None
 
 
