@@ -242,7 +242,7 @@ def test_shared_text_counts_in_every_cell_that_shows_it():
     )
     with zipfile.ZipFile("a.xlsx", "a") as book:
         book.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'x' * 10**6}</t></si></sst>")
-    with pytest.raises(eb.DataError, match="more than 500,000,000 characters"):
+    with pytest.raises(eb.DataError, match="more than 200,000,000 bytes of text"):
         read("a.xlsx")
 
 
@@ -327,3 +327,16 @@ def test_csv_spectrum_equals_its_json():
     assert len(paths) == 11
     for path in paths:
         assert read(folder / f"csvs/{path.stem}.csv") == read(path) == json.loads(path.read_bytes())
+
+
+@pytest.mark.slow
+def test_a_sheet_with_too_many_cells_is_refused_before_they_are_read():
+    save("a.xlsx", {"S": [["q"], ["a"]]})
+    with zipfile.ZipFile("a.xlsx") as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    with zipfile.ZipFile("a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as book:
+        book.writestr("padding", bytes(1_000_000), zipfile.ZIP_STORED)
+        for name, part in parts.items():
+            book.writestr(name, part.replace(b"</sheetData>", b"<c><v>1</v></c>" * 8_100_000))
+    with pytest.raises(eb.DataError, match=r"8,000,000 filled cells\. Save it as CSV"):
+        read("a.xlsx")

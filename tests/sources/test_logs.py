@@ -190,3 +190,115 @@ def test_a_harness_document_under_two_filters_is_one_run(caplog, home):
     path.write_text(text * 2)
     with pytest.raises(eb.DataError, match=r"line 5: document 0 is scored on 'wrong' a second"):
         imported(path)
+
+
+def inspect_log(values, metrics, *, reducer=None, epochs=1, invalidated=()):
+    samples = [
+        {
+            "id": n // epochs,
+            "epoch": n % epochs + 1,
+            "input": "?",
+            "scores": {"s": {"value": value}},
+        }
+        | ({"invalidation": {"author": "a"}} if n in invalidated else {})
+        for n, value in enumerate(values)
+    ]
+    stated = {"name": "s", "scorer": "s", "reducer": reducer, "metrics": metrics}
+    log = {"status": "success", "eval": {"task": "t", "model": "m"}, "samples": samples}
+    Path("log.json").write_text(json.dumps(log | {"results": {"scores": [stated]}}))
+    return "log.json"
+
+
+def grouped(value):
+    params = {"metric": {"type": "metric", "name": "accuracy"}, "group_key": "k", "all_label": "z"}
+    return {name: {"name": name, "value": value, "params": params} for name in "az"}
+
+
+@pytest.mark.parametrize("metrics", [{"accuracy": {"value": 0.5}}, grouped(0.5)])
+def test_a_word_that_inspect_counts_as_0_is_0(metrics, caplog):
+    found = imported(inspect_log(["C", "wrong", "1e0", [1]], metrics))
+    assert (means(found), caplog.text) == ({"s": 0.5}, "")
+    assert found.summary().metrics["s"].labels["wrong"] == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "metrics", "reason"),
+    [
+        ("CCCI", grouped(0.5), "as 0.5, but the scores in the file average 0.75"),
+        ("CCPP", {"accuracy": {"value": 0.5}}, "as 0.5, but the scores in the file average 0.75"),
+        (["C", "wrong"], {"own": {"value": 0.5}}, "others, such as 'wrong', are not"),
+    ],
+)
+def test_no_check_passes_on_a_mean_that_the_log_contradicts(values, metrics, reason, caplog):
+    found = imported(inspect_log(values, metrics))
+    assert all(reason in each.error for each in found.evaluation_runs) and reason in caplog.text
+    with pytest.raises(eb.CheckFailed):
+        eb.check(found, minimum={"s": 0.1}, max_errors=10)
+
+
+def test_our_stated_rules_and_plain_labels_fail_no_check(caplog):
+    eb.check(inspect_log("CICI", {"accuracy": {"value": 1}}, reducer="max", epochs=2))
+    assert "0.5 here and 1 there" in caplog.text
+    found = imported(inspect_log(["red", "blue"], {}))
+    assert found.summary().metrics["s"].labels == {"red": 1, "blue": 1}
+
+
+def test_an_invalidated_sample_is_a_missing_run():
+    with pytest.raises(eb.CheckFailed, match=r"unfinished.* 3 of 4 runs"):
+        eb.check(inspect_log("CCCC", {"accuracy": {"value": 1}}, invalidated=[2]))
+
+
+def test_a_harness_file_that_lacks_documents_is_unfinished():
+    with pytest.raises(eb.CheckFailed, match=r"unfinished.* 3 of 100 runs"):
+        eb.check(min(public_data("lm-eval").glob("samples_*.jsonl")))
+
+
+def promptfoo_scores(parts, named, **grading):
+    row = {"promptIdx": 0, "testIdx": 0, "success": False, "score": 0.5, "provider": {"id": "p"}}
+    row |= {"vars": {"kind": "tone"}, "response": {"output": "a"}, "namedScores": named}
+    row["gradingResult"] = {"componentResults": parts, **grading}
+    Path("results.jsonl").write_text(json.dumps(row))
+    found = only_run(imported("results.jsonl")).evaluations
+    return {name: each.error or each.result.score for name, each in found.items()}
+
+
+def part(score, metric, weight=1, **more):
+    return {"score": score, "assertion": {"type": "x", "metric": metric, "weight": weight}, **more}
+
+
+def test_a_promptfoo_graders_outage_is_an_error_of_the_metrics_that_it_feeds():
+    down = part(0, "tone", reason="Timed out", metadata={"graderError": True})
+    error = "promptfoo's grader failed: Timed out"
+    assert promptfoo_scores([down, part(1, "exact")], {"tone": 0, "exact": 1}) == {
+        **dict.fromkeys(["pass", "score", "tone"], error),
+        "exact": 1,
+    }
+    in_set = [{"score": 0, "componentResults": [down]}, down]
+    assert promptfoo_scores(in_set, {"set": 0})["set"] == error
+
+
+@pytest.mark.parametrize(
+    ("parts", "total", "grading", "mean"),
+    [
+        ([part(1, "tone"), part(0, "tone"), part(1, "other")], 1, {}, 0.5),
+        ([part(1, "{{ kind }}", 3), part(0, "tone")], 1, {}, 0.75),
+        ([part(1, "tone"), part(1, None, namedScores={"tone": 0.5})], 1.5, {}, 0.75),
+        ([part(1, "tone", componentResults=[{}, {}]), part(1, "tone"), part(0, "tone")], 1, {}, 1),
+        ([part(1, "tone"), part(0, "tone", 0)], 1, {"namedScoreWeights": {"tone": 1}}, 1),
+    ],
+)
+def test_assertions_that_share_a_metric_are_averaged(parts, total, grading, mean):
+    assert promptfoo_scores(parts, {"tone": total}, **grading)["tone"] == mean
+
+
+def test_a_log_that_would_fill_memory_is_refused_with_advice_that_fits():
+    header = members(LOGS / "new.eval")["header.json"]
+    sample = {"id": 1, "input": "?", "metadata": {"a": [0] * 3_000_000}}
+    with pytest.raises(eb.DataError, match=r"3,000,000 values\. Run the task without"):
+        imported(archived({"header.json": header, "samples/1_epoch_1.json": sample}))
+    for opening, advice in {json.dumps(header): "log convert", '{"evalId": 1': "jsonl"}.items():
+        with Path("large.json").open("w") as file:
+            file.write(opening)
+            file.truncate(470_000_000)
+        with pytest.raises(eb.DataError, match=f"over the limit.*{advice}"):
+            imported("large.json")

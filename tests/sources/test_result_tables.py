@@ -288,3 +288,12 @@ def test_the_command_line_imports_checks_and_ranks_files(cli):
 
 def test_a_metric_that_a_verdict_names_is_a_column_of_scores():
     eb.check(table("input,output,F1\na,x,0.9\n"), minimum={"F1": 0.9})
+
+
+def test_scores_whose_columns_differ_in_case_compare():
+    Path("old.csv").write_text("input,output,score\na,x,0\nb,y,1\n")
+    Path("new.csv").write_text("input,output,Score\na,x,1\nb,y,1\n")
+    assert eb.compare("old.csv", "new.csv").metrics["score"].difference == 0.5
+    assert list(eb.compare("old.csv", "new.csv", metrics=["Score"]).metrics) == ["Score"]
+    found = eb.import_experiment("new.csv", minimize=["Score"], progress=False)
+    assert found.summary().metrics["score"].direction == "minimize"

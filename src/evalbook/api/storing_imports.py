@@ -30,8 +30,8 @@ from evalbook.rows.experiments import (
     project_of,
 )
 from evalbook.rows.results import TASK, Batch, EvaluationRow, RunRow
-from evalbook.sources.reading import faults_of, log
-from evalbook.sources.runs.imported import About, ImportedRun, Scale, Step
+from evalbook.sources.reading import faults_of, find_column, log
+from evalbook.sources.runs.imported import About, ImportedRun, ImportedScore, Scale, Step
 from evalbook.sources.runs.options import RunOptions
 from evalbook.sources.runs.reading import read_runs
 from evalbook.sources.runs.spool import PlacedRun, RunSpool
@@ -70,6 +70,8 @@ def store_import(
     with contextlib.ExitStack() as undo, contextlib.closing(RunSpool()) as spool:
         held: set[Attachment] = set()
         about = _read(spool, source, options, store, selection, held)
+        if about.planned_runs > spool.run_count:  # The gap explains why the means differ.
+            about.disputes.clear()
         evaluators = _evaluators(spool, about, labels)
         if selection is None:
             earlier = {row.id for row in store.datasets()}
@@ -119,7 +121,7 @@ def _read(
 
 def _evaluators(spool: RunSpool, about: About, labels: Labels) -> dict[str, EvaluatorRecord]:
     scales = about.metrics | {name: Scale() for name in spool.metrics if name not in about.metrics}
-    for name in labels.minimize:
+    for name in (find_column(each, scales) or each for each in labels.minimize):
         if name not in scales:
             raise UsageError(
                 f"minimize= names {name!r}, which is no score. {suggest(name, scales)}"
@@ -206,6 +208,8 @@ def _add(batch: Batch, run: PlacedRun, record: ExperimentRecord, about: About) -
         )
     )
     for score in run.scores:
+        if (dispute := about.disputes.get(score.name)) and (score.score is not None or score.label):
+            score = ImportedScore(score.name, step=Step(dispute))
         name, scoring = storable(score.name), score.step or Step()
         batch.evaluations.append(
             EvaluationRow(
@@ -253,6 +257,8 @@ def _say_what_differs(
             f"{about.origin} has {spool.run_count:,} of {record.due_runs:,} runs, so the "
             "experiment is unfinished."
         )
+    for dispute in about.disputes.values():
+        log.warning(f"{about.origin}: {dispute} Its scores are stored as errors.")
     if not about.stated_means:
         return
     results, differences = load_results(store, record), []

@@ -1,7 +1,7 @@
 """What the readers share: the form of their rows, their errors and limits, and lines of text."""
 
 import logging
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -85,26 +85,39 @@ def read_lines(
 ) -> Generator[str, None, None]:
     """Lines with their endings as written, and without a byte order mark."""
     number = 0
+    with (
+        _decoding(encoding, lambda: number),
+        path.open(encoding=encoding or "utf-8", newline="") as file,
+    ):
+        while line := file.readline(limit or -1):
+            number += 1
+            if len(line) == limit:
+                raise Unreadable(
+                    f"the line reaches the limit of {limit:,} characters. Put each row on a "
+                    "line of its own, and keep content of this size in separate files.",
+                    f"line {number}",
+                )
+            yield line if number > 1 else line.removeprefix("\ufeff")
+
+
+@contextmanager
+def _decoding(encoding: str | None, lines_read: Callable[[], int]) -> Iterator[None]:
     try:
-        with path.open(encoding=encoding or "utf-8", newline="") as file:
-            while line := file.readline(limit or -1):
-                number += 1
-                if len(line) == limit:
-                    raise Unreadable(
-                        f"the line reaches the limit of {limit:,} characters. Put each row on a "
-                        "line of its own, and keep content of this size in separate files.",
-                        f"line {number}",
-                    )
-                yield line if number > 1 else line.removeprefix("\ufeff")
+        yield
     except UnicodeError as error:
+        number = lines_read() + 1
         if isinstance(error, UnicodeDecodeError):
             number += error.object.count(b"\n", 0, error.start)  # Decoding runs ahead.
         raise Unreadable(
             f"the text is not {encoding or 'UTF-8'}. Save the file as UTF-8, or name its encoding "
             "with encoding=, such as 'cp1252' or 'utf-16'.",
-            f"line {number + 1}",
+            f"line {number}",
         ) from None
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    return "".join(read_lines(path, encoding, limit=None))
+    with (
+        _decoding(encoding, lambda: 0),
+        path.open(encoding=encoding or "utf-8", newline="") as file,
+    ):
+        return file.read().removeprefix("\ufeff")

@@ -145,7 +145,7 @@ class _Document:
         # JSON has line ends only between values, so they can be made alike.
         self.text = read_text(path, options.encoding).replace("\r\n", "\n").replace("\r", "\n")
         self._counted_to, self._line = 0, 1
-        if _has_more_values(self.text, limit := MAX_VALUES + len(self.text) // 20, "[{"):
+        if has_more_values(self.text, limit := MAX_VALUES + len(self.text) // 20, "[{"):
             raise Unreadable(
                 f"it holds more than {limit:,} lists and objects, too many to read at once. "
                 "Save it as JSON Lines, with an object on each line."
@@ -173,7 +173,7 @@ class _Document:
 
     def row(self, position: int) -> tuple[Json, int]:
         value, end = self.decode(position, _STRICT)
-        if end - position > MAX_VALUES and _has_more_values(self.text[position:end], MAX_VALUES):
+        if end - position > MAX_VALUES and has_more_values(self.text[position:end], MAX_VALUES):
             raise Unreadable(TOO_MANY_VALUES, self.place(position))
         return value, end
 
@@ -214,7 +214,7 @@ def _position_of(key: str, document: _Document, opening: int) -> int:
     return found[0]
 
 
-def _has_more_values(text: str, limit: int, marks: str = ",[{") -> bool:
+def has_more_values(text: str, limit: int, marks: str = ",[{") -> bool:
     """Counts JSON's values by the marks before them, outside strings, without building any."""
     if len(text) <= limit or sum(map(text.count, marks)) <= limit:
         return False
@@ -224,7 +224,7 @@ def _has_more_values(text: str, limit: int, marks: str = ",[{") -> bool:
 
 def _decode_value(text: str) -> Json:
     """Decode a row or a cell. Raises one of `_JSON_FAULTS`."""
-    if _has_more_values(text, MAX_VALUES):
+    if has_more_values(text, MAX_VALUES):
         raise Unreadable(TOO_MANY_VALUES)
     return _STRICT.decode(text)
 

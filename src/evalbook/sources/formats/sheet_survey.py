@@ -21,8 +21,8 @@ class Survey:
     width: int = 0
     filled: int = 0
     """How many cells have a value."""
-    characters: int = 0
-    """Of shared text, which the file holds once and calamine copies into each cell."""
+    text_bytes: int = 0
+    """The file may hold a text once, but calamine copies it into each cell."""
     lowest: str = ""
     rightmost: str = ""
     errors: dict[int, dict[int, str]] = field(default_factory=dict)
@@ -37,6 +37,17 @@ def survey_sheet(archive: zipfile.ZipFile, name: str, text_lengths: Sequence[int
     return walker.survey
 
 
+def count_cells(archive: zipfile.ZipFile, name: str) -> int:
+    """About how many have content. It takes a second where a survey takes a minute."""
+    with archive.open(_part_of(archive, name)) as file:
+        chunks = iter(lambda: file.read(1 << 20), b"")
+        return sum(chunk.count(b"</c>") + chunk.count(b":c>") for chunk in chunks)
+
+
+def is_shared_text(part: str) -> bool:
+    return part.lower().endswith("sharedstrings.xml")
+
+
 def shared_text_lengths(archive: zipfile.ZipFile) -> Sequence[int]:
     lengths = array("q")
 
@@ -46,10 +57,10 @@ def shared_text_lengths(archive: zipfile.ZipFile) -> Sequence[int]:
 
     def text(text: str) -> None:
         if lengths:
-            lengths[-1] += len(text)
+            lengths[-1] += len(text.encode())
 
     for part in archive.namelist():
-        if part.lower().endswith("sharedstrings.xml"):
+        if is_shared_text(part):
             _parse(archive, part, start, text, None)
     return lengths
 
@@ -92,6 +103,8 @@ class _Walker:
             self._formula = True
 
     def text(self, text: str) -> None:
+        if self._inside == "t" or (self._inside == "v" and self._cell.get("t") == "str"):
+            self.survey.text_bytes += len(text.encode())
         if self._inside in ("v", "t") and len(self._value) < 100:
             self._value += text
 
@@ -107,7 +120,7 @@ class _Walker:
             if self._column > survey.width:
                 survey.width, survey.rightmost = self._column, self._place()
             if kind == "s" and int(self._value) < len(self._text_lengths):
-                survey.characters += self._text_lengths[int(self._value)]
+                survey.text_bytes += self._text_lengths[int(self._value)]
             elif kind == "e":
                 survey.errors.setdefault(self._row, {})[self._column] = self._value
         elif self._formula and not survey.uncomputed:

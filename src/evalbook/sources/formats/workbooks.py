@@ -10,16 +10,22 @@ from typing import Any
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from evalbook.errors import EvalbookError, suggest
-from evalbook.sources.formats.sheet_survey import Survey, shared_text_lengths, survey_sheet
+from evalbook.sources.formats.sheet_survey import (
+    Survey,
+    count_cells,
+    is_shared_text,
+    shared_text_lengths,
+    survey_sheet,
+)
 from evalbook.sources.formats.tables import HEAD_LINES, Line, find_header, table_rows
 from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import Rows, Unreadable, find_column, log
 
 # Calamine holds a sheet as a full grid, and ends the process when that does not fit.
-MAX_SHEET_CELLS = 50_000_000
+MAX_SHEET_CELLS, MAX_FILLED_CELLS = 15_000_000, 8_000_000
 MAX_EMPTY_CELLS, MAX_EMPTY_PER_FILLED = 5_000_000, 10
-MAX_SHEET_CHARACTERS = 500_000_000
-MAX_UNPACKED_BYTES = 2_000_000_000
+MAX_TEXT_BYTES = 200_000_000
+MAX_UNPACKED_BYTES = 600_000_000
 MAX_SMALL_UNPACKED_BYTES, MAX_GROWTH = 20_000_000, 200
 _MAX_EXACT_INTEGER = 2**53
 
@@ -29,6 +35,11 @@ def workbook_rows(path: Path, options: SourceOptions) -> Rows:
         limit = min(MAX_UNPACKED_BYTES, MAX_SMALL_UNPACKED_BYTES + MAX_GROWTH * path.stat().st_size)
         if sum(part.file_size for part in archive.infolist()) > limit:
             raise Unreadable(f"it unpacks to more than {limit:,} bytes. Save the sheet as CSV.")
+        if any(
+            is_shared_text(part.filename) and part.file_size > MAX_TEXT_BYTES
+            for part in archive.infolist()
+        ):
+            raise Unreadable(f"its text is over {MAX_TEXT_BYTES:,} bytes. Save the sheet as CSV.")
         if damaged := archive.testzip():
             raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         with CalamineWorkbook.from_path(path) as workbook:
@@ -95,6 +106,12 @@ class _Book:
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:
+            if count_cells(self._archive, name) > MAX_FILLED_CELLS:
+                raise Unreadable(
+                    f"it has more than the limit of {MAX_FILLED_CELLS:,} filled cells. Save it as "
+                    "CSV, which is read row by row.",
+                    f"sheet {name!r}",
+                )
             self._surveys[name] = survey_sheet(self._archive, name, self._text_lengths)
         return self._surveys[name]
 
@@ -124,8 +141,8 @@ def _too_large(survey: Survey) -> str | None:
             f"its {survey.filled:,} values reach as far as {ends}, which spans more than the limit "
             f"of {limit:,} cells. Clear stray cells, also of spaces, or save it as CSV."
         )
-    if survey.characters > MAX_SHEET_CHARACTERS:
-        return f"its cells hold more than {MAX_SHEET_CHARACTERS:,} characters. Save it as CSV."
+    if survey.text_bytes > MAX_TEXT_BYTES:
+        return f"its cells hold more than {MAX_TEXT_BYTES:,} bytes of text. Save it as CSV."
     return None
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evalbook.jsonable import Json
+from evalbook.sources.formats.json_files import has_more_values
 from evalbook.sources.reading import Unreadable
 
 if sys.version_info >= (3, 14):
@@ -17,7 +18,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError, zipfile
 
-MAX_MEMBER_BYTES = 200_000_000
+MAX_MEMBER_BYTES, MAX_MEMBER_VALUES = 120_000_000, 3_000_000
+_TOO_LARGE = "Run the task without this sample, or keep its large content in files."
 MAX_SMALL_UNPACKED_BYTES, MAX_GROWTH = 100_000_000, 500
 # Zstandard unpacks all that it is given, whatever size the archive states.
 _STEP_BYTES = 4096
@@ -34,10 +36,15 @@ class Archive:
         """Of several members with one name, the last."""
         if self._archive.getinfo(name).file_size > MAX_MEMBER_BYTES:
             raise Unreadable(
-                f"it unpacks to more than the limit of {MAX_MEMBER_BYTES:,} bytes.", name
+                f"it unpacks to more than the limit of {MAX_MEMBER_BYTES:,} bytes. {_TOO_LARGE}",
+                name,
             )
         with _damage_explained(name), self._archive.open(name) as member:
-            return json.loads(b"".join(iter(lambda: member.read(_STEP_BYTES), b"")))
+            text = b"".join(iter(lambda: member.read(_STEP_BYTES), b"")).decode()
+            if has_more_values(text, MAX_MEMBER_VALUES):
+                problem = f"it holds more than the limit of {MAX_MEMBER_VALUES:,} values."
+                raise Unreadable(f"{problem} {_TOO_LARGE}", name)
+            return json.loads(text)
 
 
 @contextmanager
@@ -58,6 +65,8 @@ def open_archive(path: Path) -> Iterator[Archive]:
 def _damage_explained(place: str | None) -> Iterator[None]:
     try:
         yield
+    except Unreadable:
+        raise
     except _DAMAGE as error:
         raise Unreadable(
             f"the log is cut off or damaged ({error}). Copy it again, once its run has ended.",

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from statistics import fmean
 
 from msgspec import Struct
 
@@ -76,7 +77,10 @@ def harness_runs(
                 )
             values[sample.doc_id][key] = value if isinstance(value, int | float | None) else ""
     metrics = _metrics(values.values(), task, results, about)
-    _describe(task, results, len(values), about)
+    _describe(task, results, about)
+    for key, name in metrics.items():
+        if scores := [each[key] for each in values.values() if each.get(key) is not None]:
+            about.check_mean(name, fmean(scores), _TOOL)
     for place, row in read_rows():
         sample = shaped(row, _Sample, _TOOL, place)
         if (found := values.pop(sample.doc_id, None)) is not None:
@@ -134,10 +138,9 @@ def _metrics(
     return names
 
 
-def _describe(task: str, results: _Results, count: int, about: About) -> None:
+def _describe(task: str, results: _Results, about: About) -> None:
     size = results.sizes.get(task, {}).get("effective")
-    if isinstance(size, int) and size > count:
-        log.warning(f"{about.origin} has {count:,} of the {size:,} documents that were run.")
+    about.planned_runs = size if isinstance(size, int) else 0
     if not results.model_name:
         return
     settings, arguments = results.configs.get(task, _Task()), results.config.get("model_args")

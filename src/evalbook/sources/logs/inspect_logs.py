@@ -2,10 +2,12 @@
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from statistics import fmean
 
 from msgspec import Struct, field
 
@@ -13,7 +15,7 @@ from evalbook.jsonable import Json
 from evalbook.sources.columns.ids import read_id
 from evalbook.sources.logs.archives import open_archive
 from evalbook.sources.logs.fields import Amount, Count, filled, microseconds, shaped
-from evalbook.sources.reading import Unreadable
+from evalbook.sources.reading import Unreadable, quoted
 from evalbook.sources.runs.cells import text_of
 from evalbook.sources.runs.imported import About, ImportedRun, ImportedRuns, ImportedScore, Step
 
@@ -23,7 +25,8 @@ _ATTACHMENT = "attachment://"
 # As Inspect's own metrics read them.
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
-_NUMBER = re.compile(r"[-+]?\d{0,20}\.?\d{1,20}")
+_NUMBER = re.compile(r"[-+]?\d{0,20}\.?\d{1,20}([eE][-+]?\d{1,2})?")
+_MEANS = ("accuracy", "mean")
 
 
 class _Usage(Struct):
@@ -78,6 +81,7 @@ class _Sample(Struct):
     total_time: Amount | None = None
     error: _Error | None = None
     attachments: dict[str, str] = {}
+    invalidation: Json = None
 
 
 class _Dataset(Struct):
@@ -112,11 +116,20 @@ class _Plan(Struct):
 class _Stated(Struct):
     name: str
     scorer: str | None = None
+    reducer: str | None = None
     metrics: dict[str, dict[str, Json]] = {}
+
+    @property
+    def mean(self) -> float | None:
+        """The plain one, or else what `grouped` gives for all groups."""
+        overall = filter(_is_overall_mean, self.metrics.values())
+        found = next(filter(None, [*map(self.metrics.get, _MEANS), *overall]), {})
+        return value if isinstance(value := found.get("value"), int | float) else None
 
 
 class _Results(Struct):
     scores: list[_Stated] = []
+    total_samples: Count = 0
 
 
 class _Header(Struct):
@@ -158,21 +171,66 @@ def _runs(document: Json, samples: Iterable[tuple[str, Json]], about: About) -> 
     stated = header.results.scores if header.results else []
     _describe(header, about)
     names = _Names(stated, [each.name for each in header.eval.scorers or ()])
-    for each in stated:
-        mean = (each.metrics.get("accuracy") or each.metrics.get("mean") or {}).get("value")
-        if isinstance(mean, int | float):
-            about.stated_means.setdefault(names.of(each.scorer or each.name, each.name), mean)
-    is_empty = True
-    for place, sample in samples:
-        is_empty = False
-        run = _run(place, shaped(_without_transcript(sample), _Sample, _TOOL, place), names)
-        run.system = header.eval.model
-        yield run
-    if is_empty:
+    # The mean over epochs comes first. A figure from another reducer is only mentioned.
+    reducers: dict[str, str] = {}
+    for each in sorted(stated, key=lambda each: each.reducer not in (None, "mean")):
+        name = names.of(each.scorer or each.name, each.name)
+        if each.mean is not None and name not in reducers:
+            about.stated_means[name], reducers[name] = each.mean, each.reducer or "mean"
+    tally, count = _Tally(), 0
+    for place, content in samples:
+        sample = shaped(_without_transcript(content), _Sample, _TOOL, place)
+        count += 1
+        scores = [
+            each
+            for scorer, score in (sample.scores or {}).items()
+            for each in _scores(scorer, score, names, about.stated_means)
+        ]
+        tally.add(str(sample.id), scores)
+        if sample.invalidation is None:  # Otherwise it is missing, until Inspect runs it again.
+            yield replace(_run(place, sample, scores, names), system=header.eval.model)
+    if not count:
         raise Unreadable(
             f"the log has no samples that can be read, and its status is {header.status!r}. "
             "Run the task with samples logged."
         )
+    tally.check(about, reducers)
+    planned = header.results.total_samples if header.results and about.disputes else 0
+    about.planned_runs = max(about.planned_runs, planned, count)
+
+
+def _is_overall_mean(metric: dict[str, Json]) -> bool:
+    match metric.get("params"):
+        case {"group_key": _, "metric": {"name": str(inner)}, **others}:
+            label = others.get("all_label", "all")
+            return metric.get("name") == label and inner.rpartition("/")[2] in _MEANS
+    return metric.get("name") == "all"
+
+
+class _Tally:
+    """The scores as Inspect averages them, also those of failed and invalidated samples."""
+
+    def __init__(self) -> None:
+        self._scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._words: dict[str, str] = {}
+
+    def add(self, sample_id: str, scores: list[ImportedScore]) -> None:
+        for each in scores:
+            if each.score is not None:
+                self._scores[each.name][sample_id].append(each.score)
+            elif each.label is not None:
+                self._words[each.name] = each.label
+
+    def check(self, about: About, reducers: dict[str, str]) -> None:
+        for name, samples in self._scores.items():
+            if name in self._words:
+                about.disputes[name] = (
+                    f"Some scores of {name!r} are numbers and others, such as "
+                    f"{quoted(self._words[name])}, are not, and the log does not say what those "
+                    "count for. Have the scorer give a number or C, P, I or N."
+                )
+            elif reducers.get(name) == "mean" or max(map(len, samples.values())) == 1:
+                about.check_mean(name, fmean(map(fmean, samples.values())), _TOOL)
 
 
 def _describe(header: _Header, about: About) -> None:
@@ -230,7 +288,7 @@ def _without_transcript(sample: Json) -> Json:
     return kept
 
 
-def _run(place: str, sample: _Sample, names: _Names) -> ImportedRun:
+def _run(place: str, sample: _Sample, scores: list[ImportedScore], names: _Names) -> ImportedRun:
     def resolved(value: Json) -> Json:
         if isinstance(value, str) and value.startswith(_ATTACHMENT):
             return sample.attachments.get(value.removeprefix(_ATTACHMENT), value)
@@ -243,7 +301,6 @@ def _run(place: str, sample: _Sample, names: _Names) -> ImportedRun:
     )
     scoring = sample.events[len(solving) :]
     step, given = _step(sample, solving, scoring, place), sample.scores or {}
-    scores = [each for item in given.items() for each in _scores(*item, names)]
     failure = Step()
     if error := sample.error:
         # Inspect marks the whole sample, also where only a scorer failed.
@@ -304,7 +361,10 @@ def _completion(output: _Output) -> Json:
     )
 
 
-def _scores(scorer: str, score: _Score, names: _Names) -> Iterator[ImportedScore]:
+def _scores(
+    scorer: str, score: _Score, names: _Names, averaged: Collection[str]
+) -> Iterator[ImportedScore]:
+    """In a mean, Inspect counts a value that is no number as 0."""
     values = score.value if isinstance(score.value, dict) else {scorer: score.value}
     if score.value is None:  # Unscored, under each of the scorer's names.
         yield from map(ImportedScore, names.given_by(scorer))
@@ -313,9 +373,10 @@ def _scores(scorer: str, score: _Score, names: _Names) -> Iterator[ImportedScore
         number = _number(value)
         is_plain = value is None or (number is not None and not isinstance(value, str | bool))
         label = None if is_plain else str(value) if isinstance(value, bool) else text_of(value)
-        yield ImportedScore(
-            names.of(scorer, key), number, label, text_of(score.explanation), score.metadata
-        )
+        name = names.of(scorer, key)
+        if number is None and value is not None and name in averaged:
+            number = 0.0
+        yield ImportedScore(name, number, label, text_of(score.explanation), score.metadata)
 
 
 def _number(value: Json) -> float | None:

@@ -1,7 +1,11 @@
 """Reads the results that `promptfoo eval --output` writes, as JSON or JSON Lines."""
 
+import itertools
+import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from statistics import fmean
 
 from msgspec import Struct, field
 
@@ -23,6 +27,8 @@ from evalbook.sources.runs.imported import (
 _TOOL = "promptfoo"
 _FAILED_WITH_ERROR = 2
 _MAX_LABEL = 40
+_OUTAGE = re.compile(r"API (call )?error\b")
+_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 
 
 class _Tokens(Struct):
@@ -52,8 +58,30 @@ class _Test(Struct, rename={"assertions": "assert"}):
     assertions: Json = None
 
 
-class _Grading(Struct):
+class _Assertion(Struct):
+    type: Json = None
+    metric: Json = None
+    weight: Json = None
+
+
+class _Grading(Struct, rename="camel"):
     reason: Json = None
+    score: float | None = None
+    metadata: dict[str, Json] | None = None
+    assertion: _Assertion | None = None
+    named_scores: dict[str, float | None] | None = None
+    named_score_weights: Json = None
+    component_results: "list[_Grading | None] | None" = None
+
+    @property
+    def parts(self) -> "list[_Grading]":
+        return list(filter(None, self.component_results or ()))
+
+    @property
+    def is_outage(self) -> bool:
+        """Older versions mark a grader's failure only by its reason."""
+        is_marked = (self.metadata or {}).get("graderError") is True
+        return is_marked or bool(self.assertion and _OUTAGE.match(str(self.reason)))
 
 
 class _Result(Struct, rename="camel", kw_only=True):
@@ -156,6 +184,7 @@ def promptfoo_runs(
         raise no_such_system(system, systems)
     results = sorted(columns[systems[system]], key=lambda each: each[1].test_idx)
     _describe(results[0][1], system, whole or _Document(), about)
+    about.check_mean("pass", sum(each.success for _, each in results) / len(results), _TOOL)
     names = list(dict.fromkeys(name for _, each in results for name in each.named_scores))
     # A repeated test gets a new index each time, and is known only by being the same test.
     tests: dict[str, list[str]] = defaultdict(list)
@@ -244,14 +273,57 @@ def _step(result: _Result) -> Step:
 
 
 def _scores(result: _Result, names: list[str]) -> list[ImportedScore]:
-    reason = text_of(result.grading_result.reason) if result.grading_result else None
+    grading = result.grading_result or _Grading()
+    reason = text_of(grading.reason)
     if reason == "No assertions":  # It passes, and nothing was tested.
         return [ImportedScore(name) for name in ("pass", "score", *map(_metric, names))]
-    return [
-        ImportedScore("pass", float(result.success), str(result.success), reason),
-        ImportedScore("score", result.score),
-        *(ImportedScore(_metric(name), result.named_scores.get(name)) for name in names),
-    ]
+    named = [_named_score(name, result, grading) for name in names]
+    for each in (grading, *grading.parts):
+        if each.is_outage:
+            return [_ungraded("pass", each), _ungraded("score", each), *named]
+    passed = ImportedScore("pass", float(result.success), str(result.success), reason)
+    return [passed, ImportedScore("score", result.score), *named]
+
+
+def _named_score(name: str, result: _Result, grading: _Grading) -> ImportedScore:
+    """Versions that write no weights add up the scores of a row's assertions."""
+    metric, total = _metric(name), result.named_scores.get(name)
+    if total is None:
+        return ImportedScore(metric)
+    scores, weights = [], []
+    for part in _assertions(grading):
+        assertion = part.assertion or _Assertion()
+        own = _VARIABLE.sub(lambda key: str(result.vars.get(key[1])), str(assertion.metric))
+        if part.is_outage and (own == name or "{" in own or _is_in_set(part, grading)):
+            return _ungraded(metric, part)
+        if (
+            score := part.score if own == name else (part.named_scores or {}).get(name)
+        ) is not None:
+            scores.append(score)
+            weights.append(assertion.weight if isinstance(assertion.weight, int | float) else 1)
+    if grading.named_score_weights or len(scores) < 2 or not math.isclose(sum(scores), total):
+        return ImportedScore(metric, total)
+    return ImportedScore(metric, fmean(scores, weights if sum(weights) > 0 else None))
+
+
+def _assertions(grading: _Grading) -> Iterator[_Grading]:
+    """The list is flat: a set is followed by its members, and an assertion by its own parts."""
+    parts = iter(grading.parts)
+    for part in parts:
+        if part.assertion and part.assertion.type != "assert-set":
+            yield part
+            list(itertools.islice(parts, len(part.parts)))
+        elif not part.parts:
+            yield part
+
+
+def _is_in_set(part: _Grading, grading: _Grading) -> bool:
+    """A set of assertions may have a metric of its own."""
+    return any(part in each.parts for each in grading.parts)
+
+
+def _ungraded(name: str, failed: _Grading) -> ImportedScore:
+    return ImportedScore(name, step=Step(f"promptfoo's grader failed: {text_of(failed.reason)}"))
 
 
 def _metric(name: str) -> str:

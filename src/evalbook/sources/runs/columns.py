@@ -18,7 +18,8 @@ _NO_INPUT = (*_SYSTEMS, "latency", "latency_ms", "cost", "timestamp", "column 1"
 @dataclass(frozen=True, slots=True)
 class Columns:
     output: str | None
-    scores: tuple[str, ...]
+    scores: dict[str, str]
+    """Each column's metric."""
     id: str | None
     repetition: str | None
     error: str | None
@@ -42,7 +43,7 @@ class Columns:
             "input": self.input.columns,
             "expected": self.expected.columns,
             "metadata": self.metadata.columns,
-            "scores": self.scores,
+            "scores": list(self.scores),
         }
         for role in ("output", "repetition", "error", "latency", "cost"):
             roles[role] = [getattr(self, role)]
@@ -75,7 +76,9 @@ def choose_columns(names: Sequence[str], options: RunOptions) -> Columns:
     scores = [*(options.score_keys or ())]
     scores += filter(None, (take(None, name) for name in options.wanted_metrics))
     usual = (name for name in _SCORES if name not in map(fold, options.evaluators))
-    scores += filter(None, (take(options.score_keys, name) for name in usual))
+    # A usual column has its usual name in any case, so that `Score` compares with `score`.
+    metrics = {name: name for name in scores}
+    metrics |= {found: name for name in usual if (found := take(options.score_keys, name))}
     error = options.error_key or take(None, "error")
 
     known = options.known_input
@@ -98,7 +101,7 @@ def choose_columns(names: Sequence[str], options: RunOptions) -> Columns:
         rest = tuple(name for name in free if name not in (keys or ()))
     return Columns(
         output,
-        tuple(scores),
+        metrics,
         id,
         repetition,
         error,

@@ -1,5 +1,6 @@
 """What every source of results gives: a stream of runs, and what it says of them as a whole."""
 
+import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -87,6 +88,18 @@ class About:
     stated_means: dict[str, float] = field(default_factory=dict)
     planned_runs: int = 0
     """How many the source was to have, if it says."""
+    disputes: dict[str, str] = field(default_factory=dict)
+    """Why a metric's scores cannot be trusted. They are stored as evaluation errors."""
+
+    def check_mean(self, name: str, mean: float, tool: str) -> None:
+        """`mean` is of the file's scores, taken by the tool's own rules for failures."""
+        stated = self.stated_means.get(name, mean)
+        if not math.isclose(mean, stated, abs_tol=1e-6):
+            self.disputes[name] = (
+                f"{tool} gives {name!r} as {stated:.6g}, but the scores in the file average "
+                f"{mean:.6g}. It was computed in another way, or the file was edited. Score the "
+                "outputs with an evaluator, or import the scores as a table."
+            )
 
 
 ImportedRuns: TypeAlias = Generator[ImportedRun, None, None]

@@ -2,15 +2,16 @@
 
 import itertools
 import os
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from evalbook.records import Trace
 from evalbook.sources.formats.files import SUFFIXES, open_rows, read_path
-from evalbook.sources.formats.json_files import only_object
+from evalbook.sources.formats.json_files import has_more_values, only_object
 from evalbook.sources.logs import harness, inspect_logs, promptfoo
-from evalbook.sources.reading import Unreadable
+from evalbook.sources.reading import Unreadable, read_text
 from evalbook.sources.runs.exports import exported_runs, is_export
 from evalbook.sources.runs.imported import About, ImportedRuns, no_such_system
 from evalbook.sources.runs.options import RunOptions
@@ -18,6 +19,13 @@ from evalbook.sources.runs.tables import plain_rows, table_runs
 from evalbook.sources.runs.traces import trace_runs
 
 _MAX_SYSTEMS_KEPT = 1000
+# A log in JSON is held whole, at up to 4 bytes a character and 200 a value.
+MAX_LOG_BYTES, MAX_LOG_VALUES = 150_000_000, 6_000_000
+_HEAD_BYTES = 10_000
+_WAYS_ROUND = {
+    rb'"eval"\s*:\s*\{': "Make it an .eval file, with `inspect log convert --to eval`.",
+    rb'"evalId"\s*:': "Have promptfoo write its results as .jsonl, which is read by line.",
+}
 
 
 def read_runs(source: Any, options: RunOptions) -> tuple[About, ImportedRuns]:
@@ -79,6 +87,7 @@ def _whole_log(path: Path, options: RunOptions, about: About) -> ImportedRuns | 
     if path.suffix.lower() != ".json" or options.file.records_key:
         return None
     try:
+        _require_small(path, options.file.encoding)
         document = only_object(path, options.file.encoding) or {}
     except OSError as error:
         raise Unreadable(f"it cannot be read: {error.strerror or error}.") from None
@@ -94,6 +103,21 @@ def _whole_log(path: Path, options: RunOptions, about: About) -> ImportedRuns | 
             "it writes beside this file when it is run with --log_samples."
         )
     return None
+
+
+def _require_small(path: Path, encoding: str | None) -> None:
+    """Knows a log by its first bytes, so that one that is too large is never decoded."""
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    for opening, advice in _WAYS_ROUND.items():
+        if re.match(rb"[^{\[]*\{[^{\[]*" + opening, head) and (
+            path.stat().st_size > MAX_LOG_BYTES
+            or has_more_values(read_text(path, encoding), MAX_LOG_VALUES)
+        ):
+            raise Unreadable(
+                f"the log is over the limit of {MAX_LOG_BYTES:,} bytes or {MAX_LOG_VALUES:,} "
+                f"values. {advice}"
+            )
 
 
 def _of_system(runs: ImportedRuns, wanted: str) -> ImportedRuns:

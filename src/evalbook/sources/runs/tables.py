@@ -52,7 +52,7 @@ def table_runs(
         columns, is_first = choose_columns(names, options), not seen
         seen.update(dict.fromkeys(names))
         outputs.extend({columns.output} - {None, *outputs})
-        about.metrics |= dict.fromkeys(columns.scores, Scale())
+        about.metrics |= dict.fromkeys(columns.scores.values(), Scale())
         if is_first and tabular:
             _require_columns(seen, bool(outputs), options, about)
         if is_first:
@@ -99,7 +99,10 @@ def _run(place: str, row: dict[str, Json], columns: Columns, numbers: Numbers) -
     if run.output in (None, "") or not run.input or not run.example_id:
         _require_example(run, row, columns)
     if step.error is None:
-        run.scores = [each for name in columns.scores if (each := numbers.score(name, cell(name)))]
+        for column, metric in columns.scores.items():
+            if score := numbers.score(column, cell(column)):
+                score.name = metric
+                run.scores.append(score)
     elif step.error.replace(".", "", 1).isdecimal() and "." in step.error[:-2]:
         raise DataError(
             f"column {columns.error!r} holds a number, and is read as the run's error. Name it in "
