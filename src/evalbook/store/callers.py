@@ -41,6 +41,13 @@ def acting_for(who: Caller) -> Iterator[None]:
         _current.reset(token)
 
 
+def held_by_labels(name: str) -> UsageError:
+    return UsageError(
+        f"The name {name!r} belongs to people's labels in the experiment that these scores would "
+        "join. Give the evaluator another name."
+    )
+
+
 def not_yours(name: str, annotator: str) -> UsageError:
     return UsageError(
         f"The key {name!r} stores labels under its own name, not as {annotator!r}. Each person "

@@ -13,7 +13,7 @@ from evalbook.rows.datasets import Selection
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import TASK, Batch, EvaluationRow, RunKey, RunRow, SpanRow, Superseded
 from evalbook.store import liveness
-from evalbook.store.callers import not_yours
+from evalbook.store.callers import held_by_labels, not_yours
 from evalbook.store.paging import (
     by_position,
     chunks,
@@ -116,6 +116,9 @@ def _is_behind(
     """Reads all before anything is written, so that a refusal leaves the target as it was."""
     if liveness.status_of(present) == ExperimentStatus.RUNNING:
         raise _busy(present)
+    for each in target.metrics(copy.id):
+        if each.kind == "HUMAN" and each.name in copy.evaluators.keys() - present.evaluators.keys():
+            raise held_by_labels(each.name)
     if present.totals.keys() - copy.totals.keys() and present.evaluators == copy.evaluators:
         raise _ahead(copy)
     for name, theirs in present.evaluators.items():
@@ -174,16 +177,19 @@ def _busy(record: ExperimentRecord) -> UsageError:
 
 def _updates(source: Store, target: Store, record: ExperimentRecord) -> Iterator[Batch]:
     """Batches that bring the target up to date. Raises if it is ahead of the source."""
-    only_there = sum(target.count_runs(record.id))
+    only_there, keys = sum(target.count_runs(record.id)), (source.key_name(), target.key_name())
     for page in run_pages(source, RunQuery(record.id)):
         same_examples = RunQuery(record.id, ordinals=list({run.ordinal for run in page}))
         present: dict[RunKey, _Results] = {}
-        for theirs in run_pages(target, same_examples):
-            present |= _read(target, theirs)
+        for runs in run_pages(target, same_examples):
+            present |= _read(target, runs)
         batch = Batch(record.id)
         for key, results in _read(source, page).items():
             only_there -= key in present
-            _add(batch, results, present.get(key), record)
+            theirs = present.get(key)
+            if theirs:
+                results = _as_named_there(results, theirs, record, keys)
+            _add(batch, results, theirs, record)
         if batch.runs:
             yield batch
     if only_there > 0:
@@ -211,6 +217,27 @@ def _read(store: Store, runs: list[RunRow]) -> dict[RunKey, _Results]:
         run.key: _Results(run, evaluations, [span for each in ids for span in spans[each]])
         for (run, evaluations), ids in zip(scored, traces, strict=True)
     }
+
+
+def _as_named_there(
+    ours: _Results, theirs: _Results, record: ExperimentRecord, keys: tuple[str | None, str | None]
+) -> _Results:
+    """Whoever copies labels under their key's name on a server, and under none at home."""
+
+    def is_label(row: EvaluationRow) -> bool:
+        return row.kind == "HUMAN" and row.evaluator not in record.evaluators
+
+    (source_key, target_key), rows = keys, []
+    labels = list(filter(is_label, theirs.evaluations))
+    unnamed = {row.name: row.end_time for row in labels if row.annotator is None}
+    for row in sorted(ours.evaluations, key=lambda row: row.end_time):
+        person = row.annotator
+        if is_label(row) and person is None and row.end_time > unnamed.get(row.name, -1):
+            person = target_key
+        elif is_label(row) and person == source_key and not target_key and row.name in unnamed:
+            person = None
+        rows.append(row._replace(annotator=person))
+    return ours._replace(evaluations=rows)
 
 
 def _add(batch: Batch, ours: _Results, theirs: _Results | None, record: ExperimentRecord) -> None:

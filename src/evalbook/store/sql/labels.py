@@ -4,13 +4,13 @@ A run's only label is that result itself. Once there are more, they are in `labe
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TypeAlias
 
 from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
 from evalbook.rows.results import SEVERAL, Answer, Batch, EvaluationRow, RunKey
-from evalbook.store.callers import caller, not_yours
+from evalbook.store.callers import caller, held_by_labels, not_yours
 from evalbook.store.consensus import consensus
 from evalbook.store.paging import chunks
 from evalbook.store.sql.current import evaluators_of, is_current, is_not_withdrawn
@@ -33,7 +33,7 @@ def merge_labels(connection: Connection, batch: Batch) -> list[EvaluationRow]:
     evaluators = evaluators_of(connection, batch.experiment_id)
     rows, given = [], []
     for row in batch.evaluations:
-        if row.kind == "HUMAN" and row.evaluator not in evaluators:
+        if _is_label(row, evaluators):
             given.append(_signed(connection, batch, row._replace(annotator=row.annotator or None)))
         else:
             rows.append(row._replace(annotator=None))
@@ -50,6 +50,22 @@ def merge_labels(connection: Connection, batch: Batch) -> list[EvaluationRow]:
             shared += ((*row, person) for person, row in theirs.items())
     upsert(connection, labels, shared)
     return rows
+
+
+def posted_scores(connection: Connection, batch: Batch) -> list[EvaluationRow]:
+    """The batch's rows that are no labels. None may take a name that people's labels have."""
+    evaluators = evaluators_of(connection, batch.experiment_id)
+    scores = [row for row in batch.evaluations if not _is_label(row, evaluators)]
+    column = evaluations.c
+    query = select(column.name).where(
+        BY_PEOPLE,
+        column.experiment_id == batch.experiment_id,
+        column.name.in_({row.name for row in scores}),
+        column.evaluator.not_in(list(evaluators)),
+    )
+    if scores and (name := connection.scalar(query.limit(1))) is not None:
+        raise held_by_labels(name)
+    return scores
 
 
 def by_person(
@@ -99,6 +115,10 @@ def read_answers(
     return sorted(found, key=lambda each: (each.ordinal, each.repetition, each.annotator or ""))
 
 
+def _is_label(row: EvaluationRow, evaluators: Container[str]) -> bool:
+    return row.kind == "HUMAN" and row.evaluator not in evaluators
+
+
 def _is_alone() -> ColumnElement[bool]:
     return evaluations.c.annotator.is_distinct_from(SEVERAL)
 
@@ -118,15 +138,13 @@ def _stored(
 
 
 def _signed(connection: Connection, batch: Batch, label: EvaluationRow) -> EvaluationRow:
-    """A named key labels as itself. Labels that come with their runs were given before."""
+    """A named key labels as itself, also in a copy. A reused run's labels stay whose they were."""
     name = caller().name
-    if name is None or label.annotator == name:
+    if name is None or label.annotator == name or _is_reused(connection, batch, label):
         return label
-    if label.annotator is None:
-        return label if batch.runs else label._replace(annotator=name)
-    if not _is_reused(connection, batch, label):
+    if label.annotator is not None:
         raise not_yours(name, label.annotator)
-    return label
+    return label._replace(annotator=name)
 
 
 def _is_reused(connection: Connection, batch: Batch, label: EvaluationRow) -> bool:

@@ -72,6 +72,8 @@ class SqlResults(SqlAttachments, SqlColumns):
             _note_writes(connection, batches)
             scores: list[EvaluationRow] = []
             for batch in batches:
+                if batch.evaluations and not batch.token:  # The engine checks names as it plans.
+                    labels.posted_scores(connection, batch)
                 _remove_superseded(connection, batch)
                 used = digests_in(run.output for run in batch.runs)
                 note_uses(connection, experiment_attachments, batch.experiment_id, used)
