@@ -29,7 +29,7 @@ from typing import NamedTuple
 import numpy as np
 
 import evalbook as eb
-from evalbook.analysis.lineup import Lineup
+from evalbook.analysis.lineup import line_up
 from evalbook.analysis.racing import RaceCounter
 from evalbook.analysis.ranking import rank_lineup
 from evalbook.records import ExperimentStatus
@@ -103,10 +103,8 @@ def ranked(design, scores, beaten=None):
             status = ExperimentStatus.STOPPED
             record = replace(record, status=status, stop_reason="beaten", sweep=member)
         results.append(replace(each, runs=runs, record=record))
-    ordinals, means = np.tile(np.arange(design.examples), (len(scores), 1)), scores.mean(axis=2)
-    clusters = ordinals[0] // design.cluster if design.cluster > 1 else None
-    finished, settings = [at not in beaten for at in range(len(scores))], record.evaluators["m0"]
-    lineup = Lineup(results, finished, settings, ordinals, means, 0 * means, clusters, {}, 0)
+    clusters = np.arange(design.examples) // design.cluster if design.cluster > 1 else None
+    lineup = replace(line_up(results, "m0", None, False), clusters=clusters)
     infos = [SimpleNamespace(id=str(at), name=str(at), params={}) for at in range(len(scores))]
     return rank_lineup(lineup, infos, "m0", None, 0.05)
 

@@ -115,7 +115,7 @@ def test_labels_alone_have_no_corrected_mean_and_equal_ones_no_interval():
     assert (found.accuracy, found.judge_mean, found.corrected_mean) == (0.5, None, None)
     assert "No corrected mean" in repr(found)
 
-    experiment = judged([True, True, False])
+    experiment = judged([True, True, True])
     label_all(experiment, [True, True])
     found = eb.agreement(experiment, "judge", "human")
     assert (found.kappa, found.corrected_mean, found.interval) == (None, 1, None)

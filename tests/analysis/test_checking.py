@@ -80,7 +80,7 @@ def test_a_margin_forgives_a_small_sure_loss_and_refuses_a_possible_large_one():
     assert "worse" in reasons(new, baseline=old)[0]
     assert eb.check(new, baseline=old, margin={"score": 0.05}).verdict == "worse"
     few = replayed([1] * 10)
-    assert eb.check(few, baseline=old).verdict == "inconclusive"
+    assert eb.check(few, baseline=old, strict=False).verdict == "inconclusive"
     assert "may have lost up to 0.278" in reasons(few, baseline=old, margin={"score": 0.05})[0]
     old, new = replayed([0.5, 0.6]), replayed([0.5, 0.6])
     assert "too few examples" in reasons(new, baseline=old, margin={"score": 0.05})[0]
@@ -168,11 +168,11 @@ def test_fewer_than_half_of_the_smaller_side_paired_never_passes():
         return run(rows, abs, [score])
 
     old = changing(0)
-    (reason,) = reasons(changing(39), baseline=old)
+    (reason,) = reasons(changing(39), baseline=old, strict=False)
     assert reason.startswith("Only 1 of the smaller side's 40 examples")
-    assert "Only 19 of" in reasons(changing(21), baseline=old)[0]
-    assert eb.check(changing(20), baseline=old).paired == 20
-    assert eb.check(changing(0, size=3), baseline=old).paired == 3
+    assert "Only 19 of" in reasons(changing(21), baseline=old, strict=False)[0]
+    assert eb.check(changing(20), baseline=old, strict=False).paired == 20
+    assert eb.check(changing(0, size=3), baseline=old, strict=False).paired == 3
     assert eb.check(old, baseline=changing(0, size=3)).paired == 3
 
 

@@ -163,10 +163,10 @@ def test_the_judge_meets_the_majority_and_its_mean_meets_theirs():
     table = [[*each, np.nan, np.nan][:4] for each in grades.values()]
     assert found.krippendorff_alpha == pytest.approx(krippendorff.alpha(table))
     assert (found.level, found.annotators, found.shared) == ("interval", ["a", "b", "c"], 4)
-    assert (found.n, found.tied, found.unlabelled, found.accuracy) == (3, 1, 0, 2 / 3)
+    assert (found.n, found.tied, found.unlabelled, found.accuracy) == (3, 1, 0, 2 / 4)
     assert found.corrected_mean == pytest.approx((2 + 13 / 3 + 3 + 3) / 4)
     assert found.disputed == list(experiment.runs)[:3]
-    assert "They differ on 3 runs" in repr(found) and "leave out 1 tied run" in repr(found)
+    assert "They differ on 3 runs" in repr(found) and "leaves out 1 tied run" in repr(found)
 
 
 def test_pandalms_three_people_agree_as_the_package_says():

@@ -2,14 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scoring import CRASH, fields, replayed
 
 import evalbook as eb
 from evalbook.rows.results import Batch
-from evalbook.stats import ranks
-from evalbook.stats.means import paired_test
 from evalbook.store.protocol import RunQuery
 
 
@@ -24,15 +20,12 @@ def costing(experiment, cost):
     return experiment
 
 
-@given(st.data(), st.sampled_from([(0, 1), (0, 0.25, 1), (0.5,)]), st.booleans())
-def test_the_tests_of_a_ranking_are_those_of_a_comparison(data, scores, clustered):
-    draw = st.lists(st.sampled_from([*scores * 4, np.nan]), min_size=14, max_size=14)
-    own, other = (np.array(data.draw(draw), float) for _ in range(2))
-    clusters, both = np.arange(14) // 2 if clustered else None, ~np.isnan(own + other)
-    (lead,), (p_value,), _ = ranks.tests_against(own, other[None], clusters)
-    if both.any():
-        test = paired_test(other[both], own[both], 0.05, clusters[both] if clustered else None)
-        assert (lead, p_value) == pytest.approx((test.difference, test.p_value))
+@pytest.mark.parametrize("losses", [5, 6])
+@pytest.mark.parametrize(("good", "bad"), [(1, 0), (5, 4.5), ((1, 1, 1), (1, 0, 0))])
+def test_a_ranking_of_two_agrees_with_their_comparison(losses, good, bad):
+    old, new = replayed([good] * 14), replayed([bad] * losses + [good] * (14 - losses))
+    assert (eb.compare(old, new).verdict == "worse") == (losses == 6)
+    assert (eb.rank([old, new]).best is not None) == (losses == 6)
 
 
 def test_close_systems_are_contenders_and_are_never_called_equal():

@@ -55,9 +55,9 @@ def test_a_loosened_evaluator_is_seen_across_repetitions_and_orders_of_keys():
 def test_other_changes_of_an_evaluator_fail_only_a_strict_check(changed, caplog):
     old = run(numbers(20), right_below(10), [correct])
     new = run(numbers(20), right_below(10), {"correct": changed})
-    assert eb.check(new, baseline=old)
+    assert eb.check(new, baseline=old, strict=False)
     assert "different code for the evaluator 'correct'" in caplog.text
-    assert "different code for the evaluator 'correct'" in reasons(new, baseline=old, strict=True)
+    assert "different code for the evaluator 'correct'" in reasons(new, baseline=old)
 
 
 def test_a_strict_check_wants_every_example_of_the_baseline_and_allows_more():
@@ -65,29 +65,29 @@ def test_a_strict_check_wants_every_example_of_the_baseline_and_allows_more():
     edited = [{**each, "expected": -1} if each["input"] >= 90 else each for each in numbers(100)]
     for examples, missing in ((numbers(60), 40), (edited, 10)):
         new = run(examples, right_below(90), [correct])
-        eb.check(new, baseline=old)
-        assert f"{missing} of the baseline's 100" in reasons(new, baseline=old, strict=True)
-    assert eb.check(run(numbers(120), double, [correct]), baseline=old, strict=True).paired == 100
+        eb.check(new, baseline=old, strict=False)
+        assert f"{missing} of the baseline's 100" in reasons(new, baseline=old)
+    assert eb.check(run(numbers(120), double, [correct]), baseline=old).paired == 100
 
 
 def test_a_strict_check_refuses_an_experiment_against_its_own_export():
     experiment = run(numbers(9), double, [correct])
     experiment.export("main.db")
-    assert "same experiment" in reasons(experiment, baseline="main.db", strict=True)
+    assert "same experiment" in reasons(experiment, baseline="main.db")
 
 
 def test_a_limit_says_how_few_scores_it_rests_on(caplog):
     few = run(numbers(100), double, {"correct": lambda input: input < 3 or None})
-    eb.check(few, minimum={"correct": 0.9})
+    eb.check(few, minimum={"correct": 0.9}, strict=False)
     assert "rests on only 3 of 100 runs" in caplog.text
-    assert "rests on only 3 of 100 runs" in reasons(few, minimum={"correct": 0.9}, strict=True)
+    assert "rests on only 3 of 100 runs" in reasons(few, minimum={"correct": 0.9})
     half = run(numbers(100), double, {"correct": lambda input: input < 50 or None})
-    eb.check(half, minimum={"correct": 0.9}, strict=True)
+    eb.check(half, minimum={"correct": 0.9})
 
 
 def test_warnings_stand_above_the_verdict_once(cli):
     old, new = run(numbers(20), double, [correct]), run(numbers(15), double, [correct])
-    check = ["check", new.id, "--baseline", old.id]
+    check = ["check", new.id, "--baseline", old.id, "--no-strict"]
     comparison = eb.compare(old, new)
     shown = [cli(*check).stdout, cli(*check, "--markdown").stdout]
     for text in (*shown, str(comparison), comparison.to_markdown(), comparison._repr_html_()):
@@ -95,7 +95,7 @@ def test_warnings_stand_above_the_verdict_once(cli):
         assert text.index("lacks or has changed 5") < text.rindex("Inconclusive")
     assert all(text.index("Warning") < text.index("Check passed") for text in shown)
     assert len(json.loads(cli(*check, "--json").stdout)["warnings"]) == 1
-    assert "broken  The candidate lacks" in cli(*check, "--strict", code=1).stdout
+    assert "broken  The candidate lacks" in cli(*check[:-1], code=1).stdout
 
 
 def test_a_baselines_name_means_the_one_on_the_candidates_dataset(capsys):
@@ -162,11 +162,10 @@ def test_a_corrected_built_in_resumes_unrefused_and_scores_everything_again(log)
     assert experiment.summary().metrics["small"].mean == 3 / 9
 
 
-def test_a_correction_matters_to_a_comparison_only_where_it_moved_a_score():
-    old = run(numbers(9), double, built_in(1, 5))
-    assert eb.check(run(numbers(9), double, built_in(2, 5)), baseline=old, strict=True)
-    moved = run(numbers(9), double, built_in(2, 3))
-    assert "Score the older side again" in eb.compare(old, moved).warnings[0]
+def test_a_baseline_that_an_older_version_scored_fails_with_the_command_that_mends_it():
+    run(numbers(9), double, built_in(1, 5)).export("main.db")
+    found = reasons(run(numbers(9), double, built_in(2, 5)), baseline="main.db")
+    assert "Score the older side again: evalbook evaluate main.db -e " in found
 
 
 def test_an_explicit_default_overrides_a_wrapped_evaluators_setting():

@@ -28,13 +28,14 @@ def test_a_race_keeps_gsm8ks_best_for_a_third_of_the_calls(gsm8k):
     assert (kept, share < 0.35) == ([3], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", simulation["DESIGNS"])
 def test_a_best_variant_is_seldom_ruled_out(name):
     design = simulation["DESIGNS"][name]
-    dropped, out = simulation["ruled_out"](design, 15)
-    assert dropped == 0
-    assert design.margin or out < 0.15
+    dropped, out = simulation["ruled_out"](design, 200)
+    assert dropped <= 0.02
+    assert design.margin or out <= 0.05
 
 
 def test_cheapest_seldom_loses_more_than_the_margin():
-    assert simulation["wrongly_cheapest"](simulation["Design"](means=(0, 0)), 200) <= 0.07
+    assert simulation["wrongly_cheapest"](simulation["Design"](means=(0, 0)), 200) <= 0.05

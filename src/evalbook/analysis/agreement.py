@@ -1,13 +1,16 @@
 """Sets a judge's verdicts beside people's labels on the same runs."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from evalbook.analysis.display import Displayed
-from evalbook.analysis.people import Level, People, cell_of, load_people, winner
+from evalbook.analysis.groups import Outlines, own_clusters
+from evalbook.analysis.people import Level, People, cell_of, load_people, winners
 from evalbook.analysis.results import Flags, Floats, Results, ScoreGrid, example_means
+from evalbook.analysis.summary import likely_bounds
 from evalbook.binding.returns import BOOLEAN_LABELS, folded
 from evalbook.errors import UsageError, suggest
 from evalbook.stats.agreement import Confusion, corrected_mean
@@ -23,7 +26,7 @@ class Agreement(Displayed):
     judge: str
     human: str
     n: int
-    """Runs that have both a verdict and a label."""
+    """Runs that have both a verdict and a label, without the `tied` ones."""
     unlabelled: int
     """Runs that have only the judge's verdict."""
     unjudged: int
@@ -37,7 +40,8 @@ class Agreement(Displayed):
     """Counts by the person's label, then by the judge's."""
     judge_mean: float | None
     corrected_mean: float | None
-    """An estimate of the mean had people labelled every run. `None` without scores."""
+    """An estimate of the mean had people labelled every run. `None` without scores, and while one
+    of the judge's usual verdicts has no label."""
     interval: Interval | None
     alpha: float
     annotators: list[str | None] = field(default_factory=list, kw_only=True, compare=False)
@@ -51,7 +55,8 @@ class Agreement(Displayed):
     disputed: list[str] = field(default_factory=list, kw_only=True, compare=False)
     """The ids of the runs on which people differ."""
     tied: int = field(default=0, kw_only=True, compare=False)
-    """Judged runs on which people have no majority. They count only in the means."""
+    """Judged runs on which people have no majority. Their answers share the run equally in
+    `accuracy` and `kappa`, and are not in `confusion`."""
 
 
 def measure_agreement(
@@ -69,6 +74,7 @@ def agreement_between(
 ) -> Agreement:
     """A verdict is set beside people's majority, and the mean is corrected by their mean."""
     judge, human_name = results.metrics[judge_name], people.name
+    people = as_judged(people, judge)
     human, tied = _by_majority(labels, people)
     human = _spelt_as(judge, human)
     both, tied = judge.scored & human.scored, judge.scored & tied
@@ -83,7 +89,7 @@ def agreement_between(
     meanings = _meanings(judge)
     human_scores = _scores_of(human, meanings)
     has_scores = not np.isnan(judge.score[both] + human_scores[both]).any()
-    if _share_labels(judge, human, both):
+    if by_words := _share_labels(judge, human, both):
         confusion = Confusion(zip(human.label[both], judge.label[both], strict=True))
     elif has_scores:
         pairs = zip(human_scores[both], judge.score[both], strict=True)
@@ -95,14 +101,18 @@ def agreement_between(
             "labels, or with its scores."
         )
 
+    overall = _with_ties(confusion, judge, people, by_words)
     human_scores = _with_means(human_scores, people, meanings)
     worst = judge.worst_score()
+    clusters = own_clusters(Outlines(results.store, results.record))
     mean, interval = (
-        corrected_mean(judge.score, human_scores, judge.failed, worst, alpha)
+        corrected_mean(judge.score, human_scores, judge.failed, worst, alpha, clusters)
         if has_scores
         else (None, None)
     )
-    if mean is not None and (bounds := judge.evaluator.bounds):
+    if mean is not None:
+        seen = np.append(judge.counting_failures(worst), human_scores)
+        bounds = likely_bounds(judge.evaluator.bounds, seen)
         low, high = min(bounds[0], *human_scores[both]), max(bounds[1], *human_scores[both])
         mean = float(np.clip(mean, low, high))
         if interval:
@@ -117,8 +127,8 @@ def agreement_between(
         unlabelled=int((judge.scored & ~both & ~tied).sum()),
         unjudged=int((results.runs.present & ~judge.failed & ~judge.scored).sum()),
         failed=int(judge.failed.sum()),
-        accuracy=confusion.accuracy,
-        kappa=confusion.kappa,
+        accuracy=overall.accuracy,
+        kappa=overall.kappa,
         confusion=confusion.matrix(),
         judge_mean=_mean_by_example(judge.counting_failures(worst)),
         corrected_mean=mean,
@@ -133,12 +143,47 @@ def agreement_between(
     )
 
 
+def as_judged(people: People, judge: ScoreGrid) -> People:
+    """So that "yes" and True are one answer, where the judge's "yes" scores 1."""
+    return people.in_words(_meanings(judge))
+
+
+def _with_ties(confusion: Confusion, judge: ScoreGrid, people: People, by_words: bool) -> Confusion:
+    """Runs on which people differ are the hard ones, so leaving them out flatters the judge."""
+    meanings = {folded(word): score for word, score in _meanings(judge).items() if word}
+    spellings = {folded(each): each for each in confusion.classes}
+
+    def class_of(label: str | None, score: float | None) -> str:
+        word = folded(label or "")
+        score = meanings.get(word) if score is None else score
+        if by_words or score is None:
+            return spellings.get(word, word)
+        return _score_class(score)
+
+    tied = {
+        cell: answers
+        for run, given in people.shared.items()
+        if len(answers := winners(given)) > 1 and judge.scored[cell := cell_of(run)]
+    }
+    # Accuracy and kappa are ratios, so whole multiples can stand for the shares.
+    whole = math.lcm(*map(len, tied.values()))
+    counts = Counter({pair: count * whole for pair, count in confusion.cells.items()})
+    for cell, answers in tied.items():
+        verdict = class_of(judge.label[cell], judge.score[cell])
+        for each in answers:
+            counts[class_of(each.label, each.score), verdict] += whole // len(answers)
+    return Confusion(counts)
+
+
 def _by_majority(labels: ScoreGrid, people: People) -> tuple[ScoreGrid, Flags]:
     """The grid with the majority's own answer in place of a mean, and the runs that have none."""
     scored, score, label = labels.scored.copy(), labels.score.copy(), labels.label.copy()
     tied = np.zeros_like(scored)
+    for blank in (each for each in set(label[scored]) if each is not None and not each.strip()):
+        scored &= (label != blank) | ~np.isnan(score)
     for run, answers in people.shared.items():
-        cell, most = cell_of(run), winner(answers)
+        cell, (first, *others) = cell_of(run), winners(answers)
+        most = None if others else first
         scored[cell], tied[cell] = most is not None, most is None
         score[cell] = np.nan if most is None or most.score is None else most.score
         label[cell] = most and most.label

@@ -16,6 +16,10 @@ from evalbook.analysis.differences import (
     allowing_for_outage,
     judge,
     measure,
+    possible_loss,
+    test_runs,
+    where_both_succeeded,
+    with_possible_loss,
 )
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt, find_doubts
@@ -24,7 +28,8 @@ from evalbook.analysis.groups import SliceName
 from evalbook.analysis.metrics import SUCCEEDED, cost_is_known, default_metrics
 from evalbook.analysis.pairing import PairedScores, Pairing, pair_scores
 from evalbook.analysis.replays import replay_warnings
-from evalbook.analysis.results import Floats, Indices, Results
+from evalbook.analysis.results import Floats, Indices, Results, example_means
+from evalbook.analysis.stopping import in_turn, largest_cluster, mark_of
 from evalbook.analysis.subject import ScoredSide, Subject
 from evalbook.analysis.summary import latency_percentiles, task_usage
 from evalbook.analysis.summary_metrics import PairedSummary, SummaryMetric
@@ -33,7 +38,7 @@ from evalbook.jsonable import Json
 from evalbook.records import ExperimentStatus, Usage
 from evalbook.rows.experiments import ExperimentRecord, StopRule
 from evalbook.stats.betting import SHARE_OF_ALPHA, sequential_test
-from evalbook.stats.means import PairedTest, paired_test
+from evalbook.stats.means import PairedTest
 from evalbook.store.liveness import status_of
 
 _Parts: TypeAlias = dict[SliceName | None, Indices]
@@ -193,9 +198,10 @@ def compare_results(
     alpha: float = 0.05,
     order: Sequence[int] | None = None,
 ) -> Comparison:
-    """`order` is that of the candidate's ordinals, if its stop rule ended it."""
-    # The bets took the examples for independent, so they settle nothing about clusters.
-    rule = candidate.record.stop_rule if order is not None and pairing.clusters is None else None
+    """`order` is the shuffle of the candidate's ordinals, if its stop rule ended it."""
+    rule = candidate.record.stop_rule if order is not None else None
+    if rule and rule.clusters != mark_of(pairing):  # The bets settle nothing about other clusters.
+        rule = None
     pairs = _pairs_run(baseline, candidate, pairing, order if rule else None)
     names = list(default_metrics(baseline, candidate) if metrics is None else metrics)
     sides = (baseline, pairing.baseline), (candidate, pairing.candidate)
@@ -254,66 +260,90 @@ class _Judge:
     rule: StopRule | None
 
     def all(self, pairs: Indices, slices: _Parts) -> dict[SliceName | None, dict[str, Difference]]:
-        """The metrics are one family and the slices another, of which only losses count."""
+        """The metrics are one family and the slices another, of which only losses count.
+
+        A loss in the whole is always tested at `alpha`. Each further look for one, in slices or
+        among the successes, is paid for by halving the level of a gain.
+        """
         if self.rule:
-            level, shares = self.alpha * SHARE_OF_ALPHA, len(self.rule.bounds)
+            level = for_gains = self.alpha * SHARE_OF_ALPHA
         else:
-            level, shares = self.alpha / 2 if slices else self.alpha, None
-        whole = self._family({None: pairs}, level, shares, outage=False)
-        return whole | self._family(slices, self.alpha, None, _had_outage(whole[None]))
+            level = self.alpha
+            for_gains = level / 2 ** (bool(slices) + self._baseline_alone_failed(pairs))
+        shares = len(self.rule.bounds) if self.rule else None
+        whole = self._family({None: pairs}, level, shares, for_gains)
+        return whole | self._family(slices, self.alpha / 2)
 
     def _family(
-        self, parts: _Parts, level: float, shares: int | None, outage: bool
+        self, parts: _Parts, level: float, shares: int | None = None, for_gains: float | None = None
     ) -> dict[SliceName | None, dict[str, Difference]]:
-        least = level / max(1, len(parts) * (len(self.scores) + len(self.summaries)))
-
-        def measure_one(name: str, pairs: Indices, successes_only: bool = False) -> Measured:
-            if name in self.scores:
-                test = self._test(name)
-                return measure(self.scores[name], pairs, test, successes_only=successes_only)
-            if successes_only:
-                succeeded = self.scores[SUCCEEDED]
-                pairs = pairs[(succeeded.baseline.mean * succeeded.candidate.mean)[pairs] == 1]
-            return self.summaries[name].measure(pairs, self.alpha, None if self.rule else least)
-
+        names = [*self.scores, *self.summaries]
+        least = (for_gains or level) / max(1, len(parts) * len(names))
         measured = {
-            (part, name): measure_one(name, pairs)
+            (part, name): self._measure(self.scores, name, pairs, least, is_whole=part is None)
             for part, pairs in parts.items()
-            for name in [*self.scores, *self.summaries]
+            for name in names
             if part is None or name in self.summaries or _applies(self.scores[name], pairs)
         }
         judged: dict[SliceName | None, dict[str, Difference]] = {part: {} for part in parts}
-        for (part, name), found in judge(measured, level, shares).items():
+        for (part, name), found in judge(measured, level, shares, for_gains).items():
             judged[part][name] = found
-        again = {
-            (part, name): measure_one(name, parts[part], successes_only=True)
-            for part, name in measured
-            if name != SUCCEEDED and (outage or _had_outage(judged[part]))
-        }
-        for (part, name), found in judge(again, level, shares).items():
-            judged[part][name] = allowing_for_outage(judged[part][name], found)
+        if any(map(self._baseline_alone_failed, parts.values())):
+            successes = {name: where_both_succeeded(each) for name, each in self.scores.items()}
+            again = {
+                (part, name): self._measure(
+                    successes, name, self._succeeded(name, parts[part]), least, part is None
+                )
+                for part, name in measured
+                if name != SUCCEEDED and self._baseline_alone_failed(parts[part])
+            }
+            for (part, name), found in judge(again, level, shares).items():
+                judged[part][name] = allowing_for_outage(judged[part][name], found)
         return judged
+
+    def _measure(
+        self,
+        scores: dict[str, PairedScores],
+        name: str,
+        pairs: Indices,
+        least: float,
+        is_whole: bool,
+    ) -> Measured:
+        if name not in scores:
+            return self.summaries[name].measure(pairs, self.alpha, None if self.rule else least)
+        measured = measure(scores[name], pairs, self._test(name))
+        if not is_whole:
+            return measured
+        loss = possible_loss(scores[name], pairs, self.pairing.clusters_at(pairs), self.alpha)
+        return with_possible_loss(measured, loss)
+
+    def _baseline_alone_failed(self, pairs: Indices) -> bool:
+        found = self.scores.get(SUCCEEDED)
+        return bool(found and (found.baseline.mean < found.candidate.mean)[pairs].any())
+
+    def _succeeded(self, name: str, pairs: Indices) -> Indices:
+        """A summary metric cannot leave out single runs, so it leaves out their examples."""
+        found = self.scores[SUCCEEDED]
+        is_whole = (found.baseline.mean * found.candidate.mean)[pairs] == 1
+        return pairs[is_whole] if name in self.summaries else pairs
 
     def _test(self, name: str) -> Test:
         def test(old: Floats, new: Floats, pairs: Indices) -> PairedTest | None:
+            clusters = self.pairing.clusters_at(pairs)
             if not self.rule:
-                clusters = self.pairing.clusters
-                return paired_test(
-                    old, new, self.alpha, None if clusters is None else clusters[pairs]
-                )
+                scores = self.scores[name]
+                return test_runs(scores, old, new, clusters, self.alpha, favours_losses=True)
             if name not in self.rule.bounds:
                 return None
+            old, new = example_means(old), example_means(new)
             (low, high), seen = self.rule.bounds[name], np.concatenate([old, new])
             # Rounding may carry a mean of repetitions just past a bound.
             if np.ptp(seen) > (high - low) * (1 + 1e-9):
                 return None
-            return sequential_test(old, new, max(high - low, float(np.ptp(seen))), self.alpha)
+            span, largest = max(high - low, float(np.ptp(seen))), largest_cluster(self.pairing)
+            return sequential_test(old, new, span, self.alpha, clusters, largest)
 
         return test
-
-
-def _had_outage(metrics: dict[str, Difference]) -> bool:
-    return SUCCEEDED in metrics and metrics[SUCCEEDED].verdict == "better"
 
 
 def _applies(scores: PairedScores, pairs: Indices) -> bool:
@@ -335,8 +365,10 @@ def _pairs_run(
     old, new = baseline.runs.present[pairing.baseline], candidate.runs.present[pairing.candidate]
     if order is None:
         return np.flatnonzero(old.any(axis=1) & new.any(axis=1))
-    pairs = np.flatnonzero(old.any(axis=1) & new.all(axis=1))
-    turns = np.argsort(order)[pairing.candidate[pairs]]
+    pairs = np.flatnonzero(ran := old.any(axis=1) & new.all(axis=1))
+    if pairing.clusters is not None:
+        pairs = pairs[~np.isin(pairing.clusters[pairs], pairing.clusters[~ran])]
+    turns = np.argsort(in_turn(order, pairing))[pairing.candidate[pairs]]
     return pairs[np.argsort(turns)]
 
 

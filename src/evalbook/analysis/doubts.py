@@ -1,5 +1,6 @@
 """Finds what would make a verdict say something other than which system is better."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from evalbook.analysis.replays import are_the_same_runs
 from evalbook.analysis.results import Indices, Results
 from evalbook.binding.changes import changed_parts, corrections
 from evalbook.jsonable import canonical, decode
-from evalbook.rows.datasets import hash_text
-from evalbook.store.paging import chunks, run_pages
+from evalbook.rows.datasets import hash_text, sample_rank
+from evalbook.store.paging import by_position, chunks, run_pages
 from evalbook.store.protocol import RunQuery
 
 
@@ -40,7 +41,8 @@ def find_doubts(
         )
     total = baseline.record.example_count
     missing = total - len(pairing.baseline)
-    if 0 < missing < total:  # With no example in common, the verdict itself says so.
+    # With no example in common, the verdict itself says so.
+    if 0 < missing < total and not _is_random_sample(baseline, candidate, pairing):
         yield Doubt(
             "every example of the baseline",
             f"The candidate lacks or has changed {missing:,} of the baseline's {total:,} examples, "
@@ -49,6 +51,15 @@ def find_doubts(
     for name, paired in scores.items():
         if name in baseline.metrics and name in candidate.metrics:
             yield from _changed_evaluator(baseline, candidate, pairing, name, paired.sign)
+
+
+def _is_random_sample(baseline: Results, candidate: Results, pairing: Pairing) -> bool:
+    """Whether the paired examples are those that the candidate's seed draws from the baseline's."""
+    if (seed := candidate.record.selection.seed) is None:
+        return False
+    outlines = by_position(baseline.store.outlines, baseline.record.selection)
+    ranks = [sample_rank(seed, each.id) for each in outlines]
+    return bool(np.isin(np.argsort(ranks)[: pairing.baseline.size], pairing.baseline).all())
 
 
 def _changed_evaluator(
@@ -64,12 +75,12 @@ def _changed_evaluator(
             f"The two sides used different code for the evaluator {name!r} (the "
             f"{', the '.join(changed)}), so a difference may be the evaluator's."
         )
-        advice = "Score both with one version, by evaluate_experiment."
-    elif moves:
-        message = f"evalbook's {' and '.join(corrected)} changed between the two sides' scoring."
-        advice = "Score the older side again, by evaluate_experiment."
+        advice = "Score both with one version"
     else:
-        return
+        message = f"evalbook's {' and '.join(corrected)} changed between the two sides' scoring."
+        advice = "Score the older side again"
+    reference, code = baseline.reference or baseline.record.id, new.code.location
+    command = shlex.join(["evalbook", "evaluate", reference, "-e", code or "FILE.py:EVALUATOR"])
     gains = [ordinal for ordinal, gained in moves if gained]
     if moves:
         message += (
@@ -77,7 +88,7 @@ def _changed_evaluator(
             f"and better in the candidate for {len(gains):,}."
         )
     certain = bool(gains) and new.kind == "CODE" and not _called_a_model(candidate, name, gains)
-    yield Doubt(f"{name} scored alike on both sides", f"{message} {advice}", certain)
+    yield Doubt(f"{name} scored alike on both sides", f"{message} {advice}: {command}", certain)
 
 
 def _moves_on_equal_outputs(

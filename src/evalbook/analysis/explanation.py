@@ -10,14 +10,12 @@ import numpy as np
 from evalbook.analysis.candidates import MOST_BYTES, Catalogue, texts_of
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.display import Reported
-from evalbook.analysis.groups import clusters_of
-from evalbook.analysis.keys import Key, values_of
+from evalbook.analysis.groups import Cluster, Outlines, own_clusters
 from evalbook.analysis.metrics import SUCCEEDED, default_metrics, grid_of, require_metrics
 from evalbook.analysis.pairing import side_scores
 from evalbook.analysis.phrases import Mention, find_mention
 from evalbook.analysis.results import Indices, Results
 from evalbook.analysis.subject import Case, ScoredSide, Subject
-from evalbook.analysis.summary import Outlines
 from evalbook.analysis.summary_metrics import SummaryMetric
 from evalbook.analysis.symptoms import Symptom, find_symptoms
 from evalbook.errors import UsageError
@@ -137,7 +135,7 @@ def explain(subject: Subject, depth: Depth = "full") -> Explanation:
 def subject_in(
     results: Results,
     metric: str | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     summary: SummaryMetric | None = None,
 ) -> Subject:
     """One experiment, by default on the first metric whose scores vary."""
@@ -156,10 +154,7 @@ def subject_in(
         grid = grid_of(results, metric)
         scores = side_scores(results, grid, ordinals, grid.worst_score() if grid else 0)
         direction = grid.evaluator.direction if grid else "minimize"
-    clusters = None
-    if cluster is not None:
-        whole = Outlines(results.store, record.selection).part(ordinals)
-        clusters = clusters_of(values_of("cluster", cluster, whole))
+    clusters = own_clusters(Outlines(results.store, record), cluster)
     side = ScoredSide(Stored(results.store, record), ordinals, scores)
     return Subject(metric, direction, [side], ordinals, clusters, _ALPHA, bool(summary))
 
@@ -211,7 +206,7 @@ def _every_example(subject: Subject) -> Iterator[ExampleRow]:
 def _sample(subject: Subject) -> tuple[Indices, list[ExampleRow]]:
     """As many of the examples as are quick to search, drawn at random and put back in order."""
     (store, record), ordinals, _ = subject.sides[-1]
-    outlines = Outlines(store, record.selection).rows
+    outlines = Outlines(store, record).rows
 
     def read(rows: list[int]) -> list[tuple[int, ExampleRow]]:
         ids = [outlines[ordinal].id for ordinal in ordinals[rows].tolist()]

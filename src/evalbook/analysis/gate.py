@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.differences import Difference, Gap, gain
+from evalbook.analysis.differences import Difference, Gap, gain, hidden_loss
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.metrics import COST, FIRST_OUTPUT, LATENCY, grid_of, never_scored
 from evalbook.analysis.results import Flags, Results, example_means
 from evalbook.binding.returns import BOOLEAN_LABELS
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentStatus
-from evalbook.stats.tests import least_p
+from evalbook.stats.means import SIGNED_RANKS
 from evalbook.store.liveness import status_of
 
 GAPS: dict[Gap, str] = {
@@ -222,12 +222,11 @@ def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> I
         )
         yield _sound("examples paired", False, message)
     conditions = [
-        _metric(name, found, margins.get(name), comparison.alpha)
-        for name, found in comparison.metrics.items()
+        _metric(name, found, margins.get(name)) for name, found in comparison.metrics.items()
     ]
     for value, part in comparison.slices.items():
         for name, found in part.metrics.items():
-            if found.verdict == "worse" and _loss(found) > margins.get(name, 0):
+            if found.verdict == "worse" and _loss(found) > margins.get(name, -math.inf):
                 where = f"where {comparison.by} is {value!r}"
                 message = f"{name!r} is worse than the baseline {where}: {_move(found)}."
                 conditions.append(Condition(f"{name} {where}", False, message))
@@ -242,19 +241,23 @@ def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> I
         yield _sound("verdict", False, message)
 
 
-def _metric(name: str, found: Difference, margin: float | None, alpha: float) -> Condition:
+def _metric(name: str, found: Difference, margin: float | None) -> Condition:
     title = f"{name} against the baseline"
     if found.verdict == "worse" and margin is None:
         return Condition(title, False, f"{name!r} is worse than the baseline: {_move(found)}.")
     if found.gap:
         return _sound(title, False, f"{name!r} cannot be compared: {GAPS[found.gap]}.")
+    if margin is None and found.too_few_clusters:
+        message = f"{name!r} fell, and {too_few_clusters(found)}: {_move(found)}."
+        return _sound(title, False, message)
     if margin is None:
         state = "better" if found.verdict == "better" else "not clearly worse"
         return Condition(title, True, f"{name!r} is {state} than the baseline: {_move(found)}.")
-    views = [each for each in (found, found.where_both_succeeded) if each and each.n]
-    loss = max(_possible_loss(each, alpha) for each in views)
-    if math.isinf(loss):
-        message = f"{name!r} has too few examples to rule out a loss above its margin, {margin:g}."
+    if (loss := largest_loss(found)) is None:
+        message = (
+            f"{name!r} has the same score everywhere, so nothing shows how far it could fall. "
+            "For a margin, declare its range: as_evaluator(..., bounds=(low, high))."
+        )
         return _sound(title, False, message)
     relation = "within" if loss <= margin else "more than"
     message = (
@@ -264,11 +267,19 @@ def _metric(name: str, found: Difference, margin: float | None, alpha: float) ->
     return Condition(title, loss <= margin, message)
 
 
-def _possible_loss(found: Difference, alpha: float) -> float:
-    if found.interval:
-        return max(-gain(found, end) for end in found.interval)
-    # Every example moved alike, which is evidence only if there are enough of them.
-    return -gain(found, found.difference or 0) if least_p(found.units) <= alpha else math.inf
+def too_few_clusters(found: Difference) -> str:
+    return (
+        f"the examples are only {found.units:,} independent ones, which is too few to tell (add "
+        "different examples; to run one several times, use repetitions)"
+    )
+
+
+def largest_loss(found: Difference) -> float | None:
+    """That is not ruled out, also where both sides succeeded. `None` if any is possible."""
+    hidden = found.where_both_succeeded
+    if found.possible_loss is None or hidden is None or hidden.possible_loss is None:
+        return found.possible_loss
+    return max(found.possible_loss, hidden.possible_loss)
 
 
 def _loss(found: Difference) -> float:
@@ -282,11 +293,12 @@ def _mean(value: float | None) -> str:
 
 
 def _move(found: Difference) -> str:
-    where, hidden = "", found.where_both_succeeded
-    if hidden and hidden.verdict == "worse":
+    where = ""
+    if hidden := hidden_loss(found):
         found, where = hidden, " where both sides' tasks succeeded"
     interval = " [{:+.3g}, {:+.3g}]".format(*found.interval) if found.interval else ""
+    most = f", of which {found.regressed:,} got worse" if found.method == SIGNED_RANKS else ""
     return (
         f"{_mean(found.baseline)} to {_mean(found.candidate)}{where}, a change of "
-        f"{found.difference:+.3g}{interval} on {found.n:,} examples"
+        f"{found.difference:+.3g}{interval} on {found.n:,} examples{most}"
     )

@@ -1,18 +1,51 @@
 """Groups examples by a value of each, into slices or clusters."""
 
+import threading
 from collections import defaultdict
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Literal, TypeAlias
 
+import cachetools
 import numpy as np
 
+from evalbook.analysis.keys import Key, Part, values_of
 from evalbook.analysis.results import Indices
 from evalbook.errors import UsageError
-from evalbook.jsonable import Json, canonical, described
+from evalbook.jsonable import Json, canonical, decode, described
+from evalbook.rows.datasets import ExampleOutline, ExampleRow, Selection
+from evalbook.rows.experiments import ExperimentRecord
+from evalbook.store.paging import by_position
+from evalbook.store.protocol import Store
 
 SliceName: TypeAlias = str | int | float | bool
+Cluster: TypeAlias = Key | Literal[False] | None
+"""`None` takes what the experiments declared, and `False` takes every example as independent."""
 
 NO_VALUE = "(none)"
 MAX_SLICES = 1000
+
+_NOTHING = ("null", "{}", '""')
+# What a task sees of an example under each name, beside the expected value.
+_SEEN: dict[str, Callable[[ExampleRow], str]] = {
+    "input": lambda row: row.pairing if row.input not in _NOTHING else "null",
+    "metadata": lambda row: canonical(decode(row.metadata)),
+    "dataset_row": lambda row: canonical(row.dataset_row()),
+}
+
+
+class Outlines:
+    """An experiment's examples by ordinal, read only if they are needed."""
+
+    def __init__(self, store: Store, record: ExperimentRecord) -> None:
+        self.store, self.record, self.selection = store, record, record.selection
+
+    @cached_property
+    def rows(self) -> list[ExampleOutline]:
+        return list(by_position(self.store.outlines, self.selection))
+
+    def part(self, ordinals: Indices) -> Part:
+        return Part(self.store, self.selection, [self.rows[at] for at in ordinals.tolist()])
 
 
 def slices_of(values: list[Json]) -> dict[SliceName, Indices]:
@@ -31,11 +64,82 @@ def slices_of(values: list[Json]) -> dict[SliceName, Indices]:
     return {name: np.array(indices) for name, indices in slices.items()}
 
 
-def clusters_of(values: list[Json]) -> Indices:
-    """A number for each example. One without a value is a cluster of its own."""
-    first: dict[SliceName, int] = {}
-    named = enumerate(names_of(values))
-    return np.array([at if name is None else first.setdefault(name, at) for at, name in named], int)
+def clusters_among(sides: Sequence[tuple[Outlines, Indices]], cluster: Cluster) -> Indices | None:
+    """For each example, the index of its cluster's first. `None` if all are independent.
+
+    The sides' ordinals correspond. Copies of an example join whatever else groups it.
+    """
+    declared = dict.fromkeys(each.record.cluster for each, _ in sides)
+    keys = [each for each in declared if each] if cluster is None else [cluster]
+    if cluster is False or (not keys and False in declared):
+        return None
+    distinct = {repr(each.selection): (each, at) for each, at in sides if keys}
+    parts = [each.part(at) for each, at in distinct.values()]
+    groupings = [_numbered(names_of(values_of("cluster", key, *parts))) for key in keys]
+    if (copies := _copies_among(sides)) is not None:
+        groupings.append(copies)
+    return _joined(groupings) if groupings else None
+
+
+def own_clusters(outlines: Outlines, cluster: Cluster = None) -> Indices | None:
+    """Of one experiment's examples."""
+    return clusters_among([(outlines, np.arange(outlines.record.example_count))], cluster)
+
+
+def _numbered(names: Iterable[object]) -> Indices:
+    """An example without a name is a cluster of its own."""
+    first: dict[object, int] = {}
+    numbers = (at if name is None else first.setdefault(name, at) for at, name in enumerate(names))
+    return np.fromiter(numbers, np.intp)
+
+
+def _joined(groupings: list[Indices]) -> Indices | None:
+    """Examples that any grouping puts together, directly or through others, are one cluster."""
+    alone = np.arange(groupings[0].size)
+    joined, before = alone, None
+    while before is None or (joined != before).any():
+        before = joined
+        for numbers in groupings:
+            lowest = alone.copy()
+            np.minimum.at(lowest, numbers, joined)
+            joined = joined[lowest[numbers]]
+    return None if (joined == alone).all() else joined
+
+
+def _copies_among(sides: Sequence[tuple[Outlines, Indices]]) -> Indices | None:
+    """Copies have one expected value, and no side's task can tell them apart."""
+    columns = []
+    for each, ordinals in sides:
+        record = each.record
+        reads = ["input"] if record.imported and record.task.reads is None else record.task.reads
+        if reads is None or "example" in reads:  # An example shows its id.
+            return None
+        if names := tuple(name for name in _SEEN if name in reads):
+            if (numbers := _copies_in(each.store, each.selection, names)) is None:
+                return None
+            columns.append(numbers[ordinals].tolist())
+    return _numbered(zip(*columns, strict=True)) if columns else None
+
+
+@cachetools.cached(
+    cachetools.LRUCache(16),
+    # A version's id is a hash of its content, so the store does not matter.
+    key=lambda store, selection, names: (hash(repr(selection)), names),
+    lock=threading.Lock(),
+)
+def _copies_in(store: Store, selection: Selection, names: tuple[str, ...]) -> Indices | None:
+    if "input" in names:  # Outlines are quick to read, and usually show that there are none.
+        outlines = by_position(store.outlines, selection)
+        hashes = np.sort(np.fromiter((int(each.pairing, 16) for each in outlines), np.uint64))
+        if (hashes[1:] != hashes[:-1]).all():
+            return None
+
+    def seen(row: ExampleRow) -> int | None:
+        values = [_SEEN[name](row) for name in names]
+        is_blank = all(each in _NOTHING for each in values)
+        return None if is_blank else hash((canonical(decode(row.output)), *values))
+
+    return _numbered(map(seen, by_position(store.examples, selection)))
 
 
 def names_of(values: list[Json]) -> list[SliceName | None]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from evalbook.analysis.groups import SliceName, clusters_of, slices_of
+from evalbook.analysis.groups import Cluster, Outlines, SliceName, clusters_among, slices_of
 from evalbook.analysis.keys import Key, title_of, values_of
 from evalbook.analysis.metrics import grid_of, never_scored
 from evalbook.analysis.results import Floats, Indices, Results, ScoreGrid, example_means
-from evalbook.analysis.summary import Outlines
 from evalbook.rows.experiments import Code, Direction, EvaluatorRecord
+from evalbook.stats.intervals import Interval
+from evalbook.stats.means import is_binary
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,10 @@ class Pairing:
     by: str | None = None
     slices: dict[SliceName, Indices] = field(default_factory=dict)
     clusters: Indices | None = None
+    """For each pair, the first pair of its cluster."""
+
+    def clusters_at(self, pairs: Indices) -> Indices | None:
+        return None if self.clusters is None else self.clusters[pairs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +38,8 @@ class SideScores:
     runs: Floats
     """Each repetition's score, with the worst for a failure."""
     mean: Floats
-    mean_of_successes: Floats
+    successes: Floats
+    """As `runs`, without the failures."""
     unscored: Floats
     """The share of the runs that succeeded but got no score."""
 
@@ -43,34 +49,47 @@ class PairedScores:
     direction: Direction
     baseline: SideScores
     candidate: SideScores
+    bounds: Interval | None = None
+    worst: float = 0
 
     @property
     def sign(self) -> int:
         """Turns a difference into a gain."""
         return -1 if self.direction == "minimize" else 1
 
+    @property
+    def span(self) -> float:
+        """How far a score can move: by its bounds or, without any, by the scores that were seen."""
+        seen = np.concatenate([self.baseline.runs, self.candidate.runs], axis=None)
+        ends = self.bounds or ((0, 1) if is_binary(seen) else ())
+        return float(np.nanmax(seen := np.append(seen, ends)) - np.nanmin(seen))
+
+    @property
+    def is_skewed(self) -> bool:
+        """Times, costs and errors have a floor and no ceiling, so a few outliers rule the mean."""
+        if self.direction == "maximize" or self.bounds:
+            return False
+        return not (is_binary(self.baseline.runs) and is_binary(self.candidate.runs))
+
 
 def pair_examples(
-    baseline: Outlines,
-    candidate: Outlines,
-    count: int,
-    by: Key | None = None,
-    cluster: Key | None = None,
+    baseline: Outlines, candidate: Outlines, by: Key | None = None, cluster: Cluster = None
 ) -> Pairing:
-    """Pair by id, where input and expected value agree. `count` is the candidate's examples."""
-    if baseline.selection == candidate.selection:
-        baseline, old, new, unpaired = candidate, np.arange(count), np.arange(count), 0
+    """Pair by id, where input and expected value agree."""
+    is_same = baseline.selection == candidate.selection
+    if is_same:
+        old = new = np.arange(candidate.record.example_count)
+        unpaired = 0
     else:
         places = {(each.id, each.pairing): at for at, each in enumerate(baseline.rows)}
         found = np.array([places.get((each.id, each.pairing), -1) for each in candidate.rows], int)
         old, new = found[found >= 0], np.flatnonzero(found >= 0)
         unpaired = len({each.id for each in baseline.rows + candidate.rows}) - len(new)
-    if by is None and cluster is None:
-        return Pairing(old, new, unpaired)
-    parts = [candidate.part(new), *([] if baseline is candidate else [baseline.part(old)])]
-    slices = {} if by is None else slices_of(values_of("by", by, *parts))
-    clusters = None if cluster is None else clusters_of(values_of("cluster", cluster, *parts))
-    return Pairing(old, new, unpaired, title_of(by), slices, clusters)
+    sides, slices = [(candidate, new), (baseline, old)], {}
+    if by is not None:
+        parts = [each.part(at) for each, at in (sides[:1] if is_same else sides)]
+        slices = slices_of(values_of("by", by, *parts))
+    return Pairing(old, new, unpaired, title_of(by), slices, clusters_among(sides, cluster))
 
 
 def pair_scores(baseline: Results, candidate: Results, pairing: Pairing, name: str) -> PairedScores:
@@ -80,6 +99,8 @@ def pair_scores(baseline: Results, candidate: Results, pairing: Pairing, name: s
         settings.direction,
         side_scores(baseline, old, pairing.baseline, worst),
         side_scores(candidate, new, pairing.candidate, worst),
+        settings.bounds,
+        worst,
     )
 
 
@@ -99,12 +120,12 @@ def side_scores(
 ) -> SideScores:
     if grid is None:
         nothing = np.full(len(ordinals), np.nan)
-        return SideScores(nothing[:, None], nothing, nothing, nothing)
+        return SideScores(nothing[:, None], nothing, nothing[:, None], nothing)
     scores, succeeded = grid.counting_failures(worst)[ordinals], results.runs.succeeded
     unscored = never_scored(grid, results.runs) | (grid.reached & np.isnan(grid.score))
     return SideScores(
         scores,
         example_means(scores),
-        example_means(np.where(succeeded, grid.score, np.nan)[ordinals]),
+        np.where(succeeded, grid.score, np.nan)[ordinals] if results.runs.failed.any() else scores,
         example_means(np.where(succeeded, unscored, np.nan)[ordinals]),
     )

@@ -1,7 +1,8 @@
 """What each person said of the runs, and how well they agree with each other."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -9,11 +10,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from evalbook.analysis.results import ScoreGrid
-from evalbook.binding.returns import folded
+from evalbook.binding.returns import BOOLEAN_LABELS, folded
 from evalbook.rows.experiments import Code, EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import Answer, RunKey
 from evalbook.stats.agreement import interval_distances, krippendorff_alpha, nominal_distances
-from evalbook.store.consensus import majority, mean_score, most_said
+from evalbook.store.consensus import mean_score, most_said
 from evalbook.store.protocol import Store
 
 Level: TypeAlias = Literal["nominal", "interval"]
@@ -28,6 +29,21 @@ class People:
     record: ExperimentRecord
     name: str
     by_run: dict[RunKey, list[Answer]]
+
+    def in_words(self, meanings: Mapping[str | None, float]) -> "People":
+        """With each bool or bare score as the judge's word for it, if others gave its words."""
+        counts = Counter(meanings.values())
+        word_for = {score: word for word, score in meanings.items() if word and counts[score] == 1}
+        said = {folded(each.label) for each in self.answers if each.label}
+        if said.isdisjoint(map(folded, word_for.values())):
+            return self
+
+        def worded(answer: Answer) -> Answer:
+            is_bare = answer.label in BOOLEAN_LABELS or _is_number(answer)
+            word = word_for.get(answer.score) if is_bare and answer.score is not None else None
+            return answer._replace(label=word) if word else answer
+
+        return _grouped(self.record, self.name, map(worded, self.answers))
 
     @property
     def answers(self) -> Iterable[Answer]:
@@ -86,18 +102,19 @@ def load_people(store: Store, record: ExperimentRecord, name: str) -> People:
     step = max(1, _RUNS_PER_PAGE // record.repetitions)
     starts = range(0, record.example_count, step)
     pages = (store.answers(record.id, name, start, start + step) for start in starts)
-    return _grouped(record, name, (each for page in pages for each in page))
+    answers = (each for page in pages for each in page)
+    given = (each for each in answers if each.score is not None or (each.label or "").strip())
+    return _grouped(record, name, given)
 
 
 def cell_of(run: RunKey) -> tuple[int, int]:
     return run.ordinal, run.repetition - 1
 
 
-def winner(answers: list[Answer]) -> Answer | None:
-    """An answer that more of them gave than any other."""
+def winners(answers: list[Answer]) -> list[Answer]:
+    """One of each answer that no other outnumbers."""
     votes = _votes(answers)
-    most = majority(votes)
-    return None if most is None else answers[votes.index(most)]
+    return [answers[votes.index(each)] for each in statistics.multimode(votes)]
 
 
 def _grouped(record: ExperimentRecord, name: str, answers: Iterable[Answer]) -> People:

@@ -28,6 +28,7 @@ class RaceCounter:
 
     def __init__(self, race: Race, order: list[list[int]], repetitions: int) -> None:
         self._race, self._order = race, order
+        self._largest = max(map(len, order))
         shape = len(race.live), sum(map(len, order)), repetitions
         self.merit = np.full(shape, np.nan)
         self.failed, self.known = np.zeros(shape, bool), np.zeros(shape, bool)
@@ -76,7 +77,8 @@ class RaceCounter:
 
     def _count(self, ordinals: list[int]) -> list[int]:
         merit, failed = self.merit[:, ordinals], self.failed[:, ordinals]
-        dropped = self._race.count(example_means(np.where(failed, 0, merit)), example_means(merit))
+        with_failures = example_means(np.where(failed, 0, merit))
+        dropped = self._race.count(with_failures, example_means(merit), self._largest)
         self.beaten |= {variant: (winner, self._examples) for variant, winner in dropped}
         self._has_succeeded |= ~failed.all(axis=(1, 2))
         failing = []

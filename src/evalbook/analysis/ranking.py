@@ -10,29 +10,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from evalbook.analysis.differences import examples_needed, possible_loss, test_runs
 from evalbook.analysis.display import Reported
 from evalbook.analysis.effects import Effect, effects_in
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.lineup import Lineup
-from evalbook.analysis.metrics import cost_is_known, grid_of
+from evalbook.analysis.metrics import cost_is_known
 from evalbook.analysis.replays import echoes_in
 from evalbook.analysis.results import Floats, Indices
-from evalbook.analysis.summary import latency_percentiles
+from evalbook.analysis.summary import latency_percentiles, within
 from evalbook.binding.changes import changed_parts
 from evalbook.errors import UsageError, require_extra
 from evalbook.jsonable import Json
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import Direction, Drop
 from evalbook.stats.intervals import Interval
-from evalbook.stats.means import (
-    PairedTest,
-    detectable_effect,
-    is_binary,
-    mean_interval,
-    paired_test,
-)
-from evalbook.stats.ranks import expected_highest, holm_signs, significant_leads
-from evalbook.stats.tests import least_p
+from evalbook.stats.means import PairedTest, mean_interval, paired_test
+from evalbook.stats.ranks import expected_highest, holm_signs
 
 if TYPE_CHECKING:
     import pandas
@@ -123,7 +117,7 @@ class Ranking(Reported):
         if len(rivals) + sum(map(bool, drops)) < len(rows):
             return None
         # A two-sided interval at twice the level ends where the one-sided one does.
-        level = min(2 * self.alpha / max(1, len(rows) - 1), 1 - 1e-9)
+        level = 2 * self.alpha / max(2, len(rows) - 1)
         fair = set(rivals) - _unevenly_scored(lineup)
         priced = [
             (entry, row) for entry, row in zip(self.entries, rows, strict=True) if row in fair
@@ -182,9 +176,7 @@ def _ranked(
     drops = [each.record.drop for each in lineup.results]
     winners = _winners(lineup, metric)
     ranks = _rank_ranges(lineup, winners, alpha)
-    entries = [
-        _entry(lineup, row, info, metric, ranks[row], alpha) for row, info in enumerate(infos)
-    ]
+    entries = [_entry(lineup, row, info, ranks[row], alpha) for row, info in enumerate(infos)]
     for row, drop in enumerate(drops):
         if drop:
             winner = infos[winners[row]].name if row in winners else None
@@ -225,7 +217,11 @@ def _ranked(
         paired=lineup.means.shape[1],
         unpaired=lineup.unpaired,
         alpha=alpha,
-        examples_needed=_examples_needed(among[0], lineup, alpha) if among else None,
+        examples_needed=(
+            examples_needed(among[0], lineup.means.shape[1], alpha / (len(infos) - 1))
+            if among
+            else None
+        ),
         flattery=_flattery(among),
         warnings=list(_warnings(lineup, metric, unfinished, uneven, winners)),
         lineup=lineup,
@@ -248,7 +244,7 @@ def _rank_ranges(lineup: Lineup, winners: dict[int, int], alpha: float) -> list[
     tested = [row for row, each in enumerate(lineup.results) if not each.record.drop]
     signs = np.zeros((count, count), int)
     leads = _leads(lineup.only(tested), alpha, count - len(tested))
-    signs[np.ix_(tested, tested)] = lineup.sign * leads
+    signs[np.ix_(tested, tested)] = leads
     for row in winners:  # It is below the one that beat it, and below all that are above that one.
         chain = [row]
         while chain[-1] in winners and winners[chain[-1]] not in chain:
@@ -261,16 +257,22 @@ def _rank_ranges(lineup: Lineup, winners: dict[int, int], alpha: float) -> list[
 
 
 def _leads(lineup: Lineup, alpha: float, untested: int) -> Indices:
-    if not lineup.summary:
-        return significant_leads(lineup.means, lineup.clusters, alpha, untested)
+    """1 where a row's experiment is significantly better than the column's, and -1 where worse.
+
+    Each row is a Holm family of its own, which `untested` further experiments make larger.
+    """
     count = len(lineup.results)
     leads, (p_values, least) = np.zeros((count, count)), np.ones((2, count, count))
     for row, other in itertools.combinations(range(count), 2):
-        level = alpha / (count + untested - 1)
-        if test := lineup.summary.test(*lineup.runs([other, row]), None, level):
+        if lineup.summary:
+            level = alpha / (count + untested - 1)
+            test = lineup.summary.test(*lineup.runs([other, row]), None, level)
+        else:
+            test = _test(lineup, row, other, alpha)
+        if test:
             both = [row, other], [other, row]
-            leads[both] = test.difference, -test.difference
-            p_values[both], least[both] = test.p_value, least_p(test.differing)
+            leads[both] = lineup.sign * test.lead, -lineup.sign * test.lead
+            p_values[both], least[both] = test.p_value, test.least_p
     rows = (holm_signs(leads[at], p_values[at], least[at], alpha, untested) for at in range(count))
     return np.array(list(rows), int).reshape(count, count)
 
@@ -285,20 +287,17 @@ def _estimate(lineup: Lineup, row: int, alpha: float) -> tuple[float | None, Int
             return None, None
         return value, lineup.summary.interval(runs, clusters, alpha)
     means: Floats = lineup.means[row][known]
-    if lineup.clusters is None:
-        return float(means.mean()), mean_interval(means, alpha)
-    return float(means.mean()), paired_test(
-        0 * means, means, alpha, lineup.clusters[known]
-    ).interval
+    clusters = None if lineup.clusters is None else lineup.clusters[known]
+    return float(means.mean()), mean_interval(means, alpha, clusters)
 
 
 def _entry(
-    lineup: Lineup, row: int, info: ExperimentInfo, metric: str, rank: tuple[int, int], alpha: float
+    lineup: Lineup, row: int, info: ExperimentInfo, rank: tuple[int, int], alpha: float
 ) -> Entry:
     runs = lineup.results[row].runs.take(lineup.ordinals[row][lineup.ordinals[row] >= 0])
     mean, interval = _estimate(lineup, row, alpha)
-    if interval and (bounds := lineup.settings.bounds or _seen_bounds(lineup, row, metric)):
-        interval = max(interval[0], bounds[0]), min(interval[1], bounds[1])
+    if lineup.settings.bounds or not lineup.summary:
+        interval = within(interval, lineup.settings.bounds, lineup.scores[row])
     return Entry(
         experiment=info,
         params=info.params,
@@ -312,12 +311,6 @@ def _entry(
     )
 
 
-def _seen_bounds(lineup: Lineup, row: int, metric: str) -> Interval | None:
-    """As in a summary, scores that are all 0 or 1 have a mean between the two."""
-    grid = None if lineup.summary else grid_of(lineup.results[row], metric)
-    return (0.0, 1.0) if grid and grid.gives_scores and is_binary(grid.score) else None
-
-
 def _dropped(entry: Entry, drop: Drop, is_races_view: bool, winner: str | None) -> Entry:
     """A stop leaves a biased mean, so it has no interval."""
     entry = replace(entry, interval=None, dropped_after=drop.after, beaten_by=winner)
@@ -326,26 +319,32 @@ def _dropped(entry: Entry, drop: Drop, is_races_view: bool, winner: str | None) 
     return replace(entry, mean=drop.mean, winners_mean=drop.winners_mean, n=drop.after)
 
 
-def _test(
-    lineup: Lineup, row: int, other: int, alpha: float, values: Floats | None = None
-) -> PairedTest | None:
-    """The evidence on the lead of `row`, in the metric or in other `values`."""
-    if values is None and lineup.summary:
-        return lineup.summary.test(*lineup.runs([other, row][:: lineup.sign]), alpha, None)
-    own, theirs = (lineup.means if values is None else values)[[row, other]]
-    if values is None and lineup.sign < 0:
-        own, theirs = theirs, own
-    both = ~np.isnan(own + theirs)
+def _test(lineup: Lineup, row: int, other: int, alpha: float) -> PairedTest | None:
+    """The evidence on the scores of `row` less those of `other`."""
+    if lineup.summary:
+        return lineup.summary.test(*lineup.runs([other, row]), alpha, None)
+    both = ~np.isnan(lineup.means[row] + lineup.means[other])
+    if not both.any():
+        return None
+    old, new = lineup.scores[other][both], lineup.scores[row][both]
     clusters = None if lineup.clusters is None else lineup.clusters[both]
-    return paired_test(theirs[both], own[both], alpha, clusters) if both.any() else None
+    return test_runs(lineup.paired(other, row), old, new, clusters, alpha)
+
+
+def _test_unscored(lineup: Lineup, row: int, other: int) -> PairedTest | None:
+    own, theirs = lineup.unscored[[row, other]]
+    both = ~np.isnan(own + theirs)
+    return paired_test(theirs[both], own[both], _UNSCORED_LEVEL) if both.any() else None
 
 
 def _possible_loss(lineup: Lineup, row: int, other: int, level: float) -> float:
-    test = _test(lineup, row, other, level)
-    if test and test.interval:
-        return -test.interval[0]
-    # Every example moved alike, which is evidence only if there are enough of them.
-    return -test.difference if test and least_p(test.units) <= level else math.inf
+    if lineup.summary:
+        runs, _ = lineup.runs([other, row])
+        loss = lineup.summary.possible_loss(runs, level, _test(lineup, row, other, level))
+    else:
+        pairs = np.arange(lineup.means.shape[1])
+        loss = possible_loss(lineup.paired(other, row), pairs, lineup.clusters, level)
+    return math.inf if loss is None else loss
 
 
 def _unevenly_scored(lineup: Lineup) -> set[int]:
@@ -354,19 +353,9 @@ def _unevenly_scored(lineup: Lineup) -> set[int]:
     lacking = {row: float(np.nansum(lineup.unscored[row])) for row in rows}
     fullest = min(rows, key=lacking.__getitem__, default=0)
     tests = {
-        row: _test(lineup, row, fullest, _UNSCORED_LEVEL, lineup.unscored)
-        for row in rows
-        if lacking[row] > lacking[fullest]
+        row: _test_unscored(lineup, row, fullest) for row in rows if lacking[row] > lacking[fullest]
     }
     return {row for row, test in tests.items() if test and test.p_value < _UNSCORED_LEVEL}
-
-
-def _examples_needed(test: PairedTest, lineup: Lineup, alpha: float) -> int | None:
-    detectable = detectable_effect(test.standard_error, alpha / (len(lineup.results) - 1))
-    if abs(test.difference) <= detectable * 1e-6:
-        return None
-    paired: int = lineup.means.shape[1]
-    return max(paired + 1, math.ceil(paired * (detectable / test.difference) ** 2))
 
 
 def _flattery(tests: list[PairedTest]) -> float | None:

@@ -13,6 +13,7 @@ from evalbook.records import Usage
 from evalbook.rows.clock import SECOND
 from evalbook.rows.experiments import Code, EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import MetricOutline, RunColumns, ScoreColumns, UsageColumns
+from evalbook.store.label_digest import label_digest
 from evalbook.store.paging import read_ahead
 from evalbook.store.protocol import Store
 
@@ -106,6 +107,8 @@ class Results:
     evaluator_usage: Usage
     store: Store
     outlines: Sequence[MetricOutline] = ()
+    reference: str | None = None
+    """The file that it was read from, for a command that is suggested."""
 
 
 def load_results(store: Store, record: ExperimentRecord) -> Results:
@@ -128,7 +131,23 @@ def load_results(store: Store, record: ExperimentRecord) -> Results:
     usages = (
         Usage(each.input_tokens, each.output_tokens, each.cost, paid=each.paid) for each in outlines
     )
+    record = _without_outdated_totals(store, record)
     return Results(record, runs, metrics, sum(usages, Usage()), store, outlines)
+
+
+def _without_outdated_totals(store: Store, record: ExperimentRecord) -> ExperimentRecord:
+    """People add labels outside the engine, which drops other results when their ground changes."""
+    if not any(each.reads_scores for each in record.totals.values()):
+        return record
+    now = label_digest(store, record)
+    # A result that does not say which it read holds only while none is known to have been added.
+    unrecorded = now if record.labelled_at is None else ""
+    outdated = {
+        name: replace(each, result=None, error=None)
+        for name, each in record.totals.items()
+        if each.reads_scores and now != (unrecorded if each.labels is None else each.labels)
+    }
+    return replace(record, totals=record.totals | outdated)
 
 
 def example_means(values: Floats) -> Floats:

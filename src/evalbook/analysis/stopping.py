@@ -1,13 +1,17 @@
 """Watches a running candidate, and says when its comparison with the baseline is settled."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from evalbook.analysis.metrics import SUCCEEDED, default_metrics, grid_of
 from evalbook.analysis.pairing import Pairing
 from evalbook.analysis.results import Floats, Results, example_means
 from evalbook.errors import UsageError
+from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import EvaluatorRecord
 from evalbook.stats.betting import SHARE_OF_ALPHA, Wealth
 from evalbook.stats.intervals import Interval
@@ -90,8 +94,25 @@ def scales_for(baseline: Results, evaluators: dict[str, EvaluatorRecord]) -> dic
     return scales | {SUCCEEDED: Scale((0.0, 1.0), False)}
 
 
+def in_turn(shuffled: Sequence[int], pairing: Pairing) -> list[int]:
+    """The candidate's ordinals, with each cluster where its first example fell in the shuffle."""
+    turns = np.argsort(shuffled)
+    if pairing.clusters is not None:
+        turns[pairing.candidate] = turns[pairing.candidate[pairing.clusters]]
+    return list(np.argsort(turns, kind="stable").tolist())
+
+
+def largest_cluster(pairing: Pairing) -> int:
+    return 1 if pairing.clusters is None else int(np.bincount(pairing.clusters).max())
+
+
+def mark_of(pairing: Pairing) -> str | None:
+    """What a stop rule remembers of the clusters."""
+    return None if pairing.clusters is None else hash_text(str(pairing.clusters.tolist()))
+
+
 class EarlyStopper:
-    """Takes runs as they finish, and counts their examples in the order that was drawn."""
+    """Takes runs as they finish, and counts their examples or clusters in the order drawn."""
 
     def __init__(
         self,
@@ -105,9 +126,14 @@ class EarlyStopper:
     ) -> None:
         self._scales, self._repetitions, self._warn = scales, repetitions, warn
         self._pair = {ordinal: at for at, ordinal in enumerate(pairing.candidate.tolist())}
+        clusters = range(len(self._pair)) if pairing.clusters is None else pairing.clusters.tolist()
+        turns: dict[int, int] = {}
         self._turn = {
-            ordinal: turn for turn, ordinal in enumerate(filter(self._pair.__contains__, order))
+            ordinal: turns.setdefault(clusters[self._pair[ordinal]], len(turns))
+            for ordinal in in_turn(order, pairing)
+            if ordinal in self._pair
         }
+        self._sizes, self._largest = Counter(self._turn.values()), largest_cluster(pairing)
         self._baseline = {
             name: _merits(baseline, name, scale)[pairing.baseline].tolist()
             for name, scale in scales.items()
@@ -116,6 +142,7 @@ class EarlyStopper:
         scored = [name for name in scales if name != SUCCEEDED]
         self._bets = _Bets(dict.fromkeys(scored, start), dict.fromkeys(scales, start))
         self._begun: dict[int, list[Scores]] = {}
+        self._gathered: dict[int, list[dict[str, _Move]]] = {}
         self._waiting: dict[int, dict[str, _Move]] = {}
         self._counted = self._since_look = 0
         self._given_up = False
@@ -127,8 +154,18 @@ class EarlyStopper:
         if len(self._begun[ordinal]) < self._repetitions:
             return False
         runs, pair = self._begun.pop(ordinal), self._pair[ordinal]
-        moves = {name: self._move(name, pair, runs) for name in self._scales}
-        self._waiting[self._turn[ordinal]] = moves
+        moves = self._gathered.setdefault(turn := self._turn[ordinal], [])
+        moves.append({name: self._move(name, pair, runs) for name in self._scales})
+        if len(moves) < self._sizes[turn]:
+            return False
+        del self._gathered[turn]
+        self._waiting[turn] = {
+            name: _Move(
+                sum(each[name].gain for each in moves) / self._largest,
+                sum(each[name].loss for each in moves) / self._largest,
+            )
+            for name in self._scales
+        }
         while self._counted in self._waiting:
             self._bets = self._bets.after(self._waiting.pop(self._counted))
             self._counted += 1

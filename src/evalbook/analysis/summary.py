@@ -4,7 +4,6 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,8 @@ from evalbook.analysis.costs import (
     unpriced_runs,
 )
 from evalbook.analysis.display import Displayed
-from evalbook.analysis.groups import SliceName, slices_of
-from evalbook.analysis.keys import Key, Part, title_of, values_of
+from evalbook.analysis.groups import Cluster, Outlines, SliceName, own_clusters, slices_of
+from evalbook.analysis.keys import Key, title_of, values_of
 from evalbook.analysis.metrics import never_scored
 from evalbook.analysis.results import (
     Flags,
@@ -31,15 +30,12 @@ from evalbook.analysis.results import (
 from evalbook.errors import UsageError
 from evalbook.records import EvaluationResult, ExperimentStatus, Usage
 from evalbook.rows.clock import SECOND
-from evalbook.rows.datasets import ExampleOutline, Selection
 from evalbook.rows.experiments import Direction
 from evalbook.rows.results import MetricOutline
 from evalbook.stats.intervals import Interval
 from evalbook.stats.means import is_binary, mean_interval
 from evalbook.stats.passes import chance_of_all, chance_of_any
 from evalbook.store.liveness import status_of
-from evalbook.store.paging import by_position
-from evalbook.store.protocol import Store
 
 
 class Passes(NamedTuple):
@@ -61,7 +57,7 @@ class Metric:
 
     mean: float | None
     interval: Interval | None
-    """At 95%, with the example as the unit. `None` if scores other than 0/1 are all equal."""
+    """At 95%, by example or cluster. `None` if scores other than 0/1 are all equal."""
     examples: int
     """Those behind the mean."""
     scored: int
@@ -145,22 +141,10 @@ class Summary(Displayed):
     first_output_p95: float | None = None
 
 
-class Outlines:
-    """An experiment's examples by ordinal, read only if they are needed."""
-
-    def __init__(self, store: Store, selection: Selection) -> None:
-        self._store, self.selection = store, selection
-
-    @cached_property
-    def rows(self) -> list[ExampleOutline]:
-        return list(by_position(self._store.outlines, self.selection))
-
-    def part(self, ordinals: Indices) -> Part:
-        return Part(self._store, self.selection, [self.rows[at] for at in ordinals.tolist()])
-
-
-def summarise(results: Results, outlines: Outlines, by: Key | None = None) -> Summary:
+def summarise(results: Results, by: Key | None = None, cluster: Cluster = None) -> Summary:
     record = results.record
+    outlines = Outlines(results.store, record)
+    clusters = own_clusters(outlines, cluster)
     worst = {name: grid.worst_score() for name, grid in results.metrics.items()}
 
     whole = range(record.example_count)
@@ -171,7 +155,11 @@ def summarise(results: Results, outlines: Outlines, by: Key | None = None) -> Su
         first_p50, first_p95, _ = _percentiles(runs.first_output, runs.succeeded)
         metrics = {
             name: metric_of(
-                grid.take(rows), runs, worst[name], lambda at: outlines.rows[ordinals[at]].id
+                grid.take(rows),
+                runs,
+                worst[name],
+                None if clusters is None else clusters[rows],
+                lambda at: outlines.rows[ordinals[at]].id,
             )
             for name, grid in results.metrics.items()
         }
@@ -212,15 +200,19 @@ def summarise(results: Results, outlines: Outlines, by: Key | None = None) -> Su
     )
 
 
-def metric_of(grid: ScoreGrid, runs: RunGrid, worst: float, id_of: Callable[[int], str]) -> Metric:
+def metric_of(
+    grid: ScoreGrid,
+    runs: RunGrid,
+    worst: float,
+    clusters: Indices | None,
+    id_of: Callable[[int], str],
+) -> Metric:
     scores = grid.counting_failures(worst)
     means = example_means(scores)
     if (unknown := np.isnan(means)).any():
-        means = means[~unknown]
+        means, clusters = means[~unknown], None if clusters is None else clusters[~unknown]
     binary = grid.gives_scores and is_binary(scores)
-    interval, bounds = mean_interval(means), (0.0, 1.0) if binary else grid.evaluator.bounds
-    if interval and bounds:
-        interval = max(interval[0], bounds[0]), min(interval[1], bounds[1])
+    interval = within(mean_interval(means, clusters=clusters), grid.evaluator.bounds, scores)
     labels = Counter(grid.label[grid.scored & np.not_equal(grid.label, np.array(None))].tolist())
     return Metric(
         mean=float(means.mean()) if means.size else None,
@@ -237,6 +229,17 @@ def metric_of(grid: ScoreGrid, runs: RunGrid, worst: float, id_of: Callable[[int
         passes=_passes(scores) if binary else None,
         direction=grid.evaluator.direction,
     )
+
+
+def within(interval: Interval | None, bounds: Interval | None, scores: Floats) -> Interval | None:
+    """A mean's interval, cut to the values that it can take."""
+    low, high = likely_bounds(bounds, scores)
+    return interval and (max(interval[0], low), min(interval[1], high))
+
+
+def likely_bounds(declared: Interval | None, scores: Floats) -> Interval:
+    low, high = -np.inf if (scores < 0).any() else 0.0, 1.0 if is_binary(scores) else np.inf
+    return declared or (low, high)
 
 
 def latency_percentiles(runs: RunGrid) -> list[float | None]:

@@ -1,8 +1,10 @@
 """Measures a metric of all the outputs, such as macro-F1, so that it is judged like any other."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,18 +14,20 @@ import numpy as np
 from evalbook.analysis.differences import Difference, Gap, Measured, Moves
 from evalbook.analysis.pairing import PairedScores, Pairing, SideScores
 from evalbook.analysis.results import Indices, Results, example_means
-from evalbook.jsonable import decode
+from evalbook.jsonable import canonical, decode
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import Direction
 from evalbook.rows.results import RunRow
-from evalbook.stats.classes import Answers
-from evalbook.stats.intervals import Interval
+from evalbook.stats.classes import Answers, ClassScore
+from evalbook.stats.intervals import Interval, wilson
 from evalbook.stats.means import ROUNDING, PairedTest
 from evalbook.stats.resampling import SWAP_TEST, bootstrap, swap_test
+from evalbook.stats.tests import least_p
 from evalbook.store.paging import by_position, chunks, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery
 
 NO_ANSWER = "(no answer)"
+_RAREST = 20
 
 
 class Pool:
@@ -57,6 +61,16 @@ class Pool:
             self._columns[name] = [value for side in sides for value in _read(name, *side)]
         return self._columns[name]
 
+    @contextlib.contextmanager
+    def swapped(self, run: int, other: int) -> Iterator[None]:
+        """Within it, one run has the other's output."""
+        outputs = self.column("outputs")
+        own, outputs[run] = outputs[run], outputs[other]
+        try:
+            yield
+        finally:
+            outputs[run] = own
+
     @cached_property
     def outputs(self) -> Indices:
         """For each run, a number that equal outputs share."""
@@ -77,6 +91,8 @@ class SummaryMetric:
     kinds: Indices | None
     """For each run, a number that it shares with those that the metric cannot tell from it."""
     answers: Answers | None = None
+    average: ClassScore | None = None
+    """What a classifier's answers are scored by."""
 
     def runs(self, results: Sequence[Results], ordinals: Sequence[Indices]) -> Indices:
         """Only the repetitions that all of these experiments have, so that they can be swapped."""
@@ -94,7 +110,7 @@ class SummaryMetric:
             return []
         is_right = np.append(self.answers.is_right[self.answers.cell_of], np.nan)  # Last, for -1.
         sides = [(each, example_means(each)) for each in is_right[runs].swapaxes(0, 1)]
-        return [SideScores(each, mean, mean, 0 * mean) for each, mean in sides]
+        return [SideScores(each, mean, each, 0 * mean) for each, mean in sides]
 
     def value(self, runs: Indices) -> float:
         """The mean over the experiments."""
@@ -124,13 +140,45 @@ class SummaryMetric:
         with warnings.catch_warnings(action="ignore"):
             if differing and level:
                 p_value = swap_test(self.value, old, new, numbers, differing, level)
-            if differing and alpha:
+            if alpha and self.answers and self.average:
+                interval, error = self.answers.difference(old, new, numbers, self.average, alpha)
+            elif differing and alpha:
                 interval, error = bootstrap(
                     lambda at: self.value(new[at]) - self.value(old[at]), numbers, alpha
                 )
         difference = 0.0 if math.isclose(before, after, rel_tol=ROUNDING) else after - before
         units = int(numbers.max()) + 1
-        return PairedTest(difference, interval, p_value, error, units, differing, SWAP_TEST)
+        least = least_p(differing)
+        return PairedTest(difference, interval, p_value, error, units, least, SWAP_TEST)
+
+    def possible_loss(self, runs: Indices, alpha: float, test: PairedTest | None) -> float | None:
+        """The largest loss that the interval, or examples too rare to have been seen, allow."""
+        if test is None:
+            return None
+        sign = -1 if self.direction == "minimize" else 1
+        loss = max(-sign * end for end in test.interval or [test.difference])
+        if self.answers:
+            return loss
+        # No resample holds a loss that no example shows. This is the share that could hide one.
+        unseen = wilson(0, test.units, alpha)[1] * len(runs)
+        low, high = self.bounds or (0, abs(self.value(runs)))
+        with warnings.catch_warnings(action="ignore"):
+            each = max((high - low) / len(runs), self._cost_of_one_mistake(runs))
+        return max(loss, unseen * each - sign * test.difference) if each else None
+
+    def _cost_of_one_mistake(self, runs: Indices) -> float:
+        """How far the metric moves when an example of a rare class gets another's output."""
+        if self.kinds is None:  # It reads whole runs, which cannot be made up.
+            return 0.0
+        own = runs[:, -1][runs[:, -1] >= 0]
+        expected = [canonical(self.pool.column("expected")[each]) for each in own.tolist()]
+        counts, seen, moves = Counter(expected), self.score(own), [0.0]
+        for rare in sorted(counts, key=counts.__getitem__)[:_RAREST]:
+            at = expected.index(rare)
+            if donors := np.flatnonzero(self.kinds[own] != self.kinds[own[at]]).tolist():
+                with self.pool.swapped(own[at], own[donors[0]]):
+                    moves.append(abs(self.score(own) - seen))
+        return float(np.nanmax(moves))
 
 
 class PairedSummary:
@@ -142,7 +190,7 @@ class PairedSummary:
         self._metric, self._clusters = metric, pairing.clusters
         self._runs = metric.runs([baseline, candidate], [pairing.baseline, pairing.candidate])
         sides = metric.right_answers(self._runs)
-        self.scores = PairedScores("maximize", *sides) if sides else None
+        self.scores = PairedScores("maximize", sides[0], sides[1]) if sides else None
 
     def measure(self, pairs: Indices, alpha: float, level: float | None) -> Measured:
         """Without a `level` that the p-value should be able to reach, there is no test."""
@@ -165,6 +213,7 @@ class PairedSummary:
             interval=test.interval,
             p_value=test.p_value if level else None,
             method=test.method,
+            possible_loss=metric.possible_loss(runs, alpha, test) if level else None,
             gap=None if level else "untestable",
         )
         if self.scores and metric.answers:

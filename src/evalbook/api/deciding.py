@@ -3,17 +3,20 @@
 import logging
 import math
 import numbers
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison, compare_results, stop_rule_between
 from evalbook.analysis.gate import Checked, Limits, examine
+from evalbook.analysis.groups import Cluster, Outlines
 from evalbook.analysis.keys import Key
 from evalbook.analysis.metrics import default_metrics, require_metrics
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.results import Results, load_results
-from evalbook.analysis.summary import Outlines
 from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.experiments import ExperimentLike
 from evalbook.api.labels import require_alpha
@@ -36,7 +39,7 @@ def compare(
     *,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
     client: ClientLike = None,
@@ -49,7 +52,8 @@ def compare(
         metrics: The names of those that decide. By default, the baseline's evaluators.
         by: A metadata key, a path such as `"input.language"` or `"expected"`, or a function of
             the `Example`. Each of its values is also judged, as a slice.
-        cluster: Like `by`, but it groups examples which are not independent.
+        cluster: Like `by`, but it groups examples which are not independent. By default, what
+            either side declared. Copies of an example are one cluster too, unless it is `False`.
         alpha: How often equally good systems may be called better or worse.
         summary_evaluators: Their results are metrics too, worked out from the stored outputs.
             A stored `classification` needs only to be named in `metrics`.
@@ -74,6 +78,7 @@ def compare(
         cluster=cluster,
         alpha=alpha,
         summary_evaluators=summary_evaluators,
+        loaded_baseline=_load_baseline(old, baseline),
     )
 
 
@@ -87,10 +92,10 @@ def check(
     margin: Mapping[str, float] | None = None,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
-    strict: bool = False,
+    strict: bool = True,
     client: ClientLike = None,
 ) -> Comparison | None:
     """Raise `CheckFailed`, with every reason, unless the experiment is sound and good enough.
@@ -107,11 +112,13 @@ def check(
         metrics: The names of those that decide. By default, the baseline's evaluators.
         by: A metadata key, a path such as `"input.language"` or `"expected"`, or a function of
             the `Example`. Each of its values is also judged, as a slice.
-        cluster: Like `by`, but it groups examples which are not independent.
+        cluster: Like `by`, but it groups examples which are not independent. By default, what
+            either side declared. Copies of an example are one cluster too, unless it is `False`.
         alpha: How often equally good systems may be called better or worse.
         summary_evaluators: Their results are metrics too, worked out from the stored outputs.
             A stored `classification` needs only to be named in `metrics`.
-        strict: Also fail on what would be a warning above the verdict.
+        strict: Fail when the sides are not like for like, or a limit rests on few scores.
+            `False` only warns of that.
         client: The store, if not the default.
 
     >>> experiment = run_experiment([{"input": "abc"}], str.upper, [len], progress=False)
@@ -172,7 +179,7 @@ def run_check(
     if any(each < 0 for each in limits.margin.values()):
         raise UsageError("A margin is the size of the loss to allow, so it cannot be negative.")
     for name in ("margin", "metrics", "by", "cluster") if baseline is None else ():
-        if {"margin": limits.margin or None, **options}[name] is not None:
+        if {"margin": limits.margin or None, **options}[name] not in (None, False):
             raise UsageError(f"{name} applies to a comparison. Pass a baseline too.")
 
     if options["metrics"] is not None:
@@ -195,7 +202,9 @@ def run_check(
     if baseline is not None:
         old = locate(baseline, client, beside=experiment, candidate=new, metrics=wanted)
         options |= {"summary_evaluators": summary_evaluators, "margins": limits.margin}
-        comparison = compare_stored(old, new, loaded=loaded, **options)
+        comparison = compare_stored(
+            old, new, loaded=loaded, loaded_baseline=_load_baseline(old, baseline), **options
+        )
     return examine(results, limits, comparison)
 
 
@@ -222,7 +231,7 @@ def compare_stored(
     *,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
     loaded: Results | None = None,
@@ -242,8 +251,7 @@ def compare_stored(
         )
     names = [*(names or default_metrics(baseline, candidate)), *margins]
     names = [each for each in names if each not in summaries]
-    first, second = (Outlines(store, record.selection) for store, record in (old, new))
-    pairing = pair_examples(first, second, new.record.example_count, by, cluster)
+    pairing = pair_examples(Outlines(*old), Outlines(*new), by, cluster)
     rule = stop_rule_between(old.record, new.record)
     order = shuffled(new.record.example_count, rule.seed) if rule else None
     return compare_results(
@@ -255,6 +263,11 @@ def compare_stored(
         alpha=float(alpha),
         order=order,
     )
+
+
+def _load_baseline(found: Stored, given: object) -> Results:
+    is_file = isinstance(given, str | os.PathLike) and Path(given).is_file()
+    return replace(load_results(*found), reference=str(given) if is_file else None)
 
 
 def _is_number(value: Any) -> bool:

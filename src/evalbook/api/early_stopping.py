@@ -4,10 +4,10 @@ import secrets
 from dataclasses import replace
 
 from evalbook.analysis.changes import Stored
+from evalbook.analysis.groups import Outlines
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.results import load_results
-from evalbook.analysis.stopping import EarlyStopper, scales_for
-from evalbook.analysis.summary import Outlines
+from evalbook.analysis.stopping import EarlyStopper, in_turn, mark_of, scales_for
 from evalbook.engine.jobs import shuffled
 from evalbook.engine.options import Log
 from evalbook.engine.plans import Plan
@@ -31,18 +31,14 @@ def stopping_early(plan: Plan, baseline: Stored, log: Log) -> Plan:
         )
     results = load_results(*baseline)
     scales = scales_for(results, record.evaluators)
-    pairing = pair_examples(
-        Outlines(baseline.store, baseline.record.selection),
-        outlines := Outlines(plan.store, record.selection),
-        record.example_count,
-    )
+    pairing = pair_examples(Outlines(*baseline), outlines := Outlines(plan.store, record))
     if not pairing.candidate.size:
         raise UsageError(
             f"stop_early has nothing to compare: the baseline {name!r} has no example with the "
             "same id, input and expected value. Run both on one dataset."
         )
     bounds = {metric: scale.bounds for metric, scale in scales.items()}
-    rule = StopRule(baseline.record.id, new_seed(), bounds)
+    rule = StopRule(baseline.record.id, new_seed(), bounds, mark_of(pairing))
     order = shuffled(record.example_count, rule.seed)
     stopper = EarlyStopper(results, pairing, scales, order, record.repetitions, log.warning)
 
@@ -50,5 +46,5 @@ def stopping_early(plan: Plan, baseline: Stored, log: Log) -> Plan:
         scores = {row.name: row.score for row in evaluations if row.score is not None}
         return [record.id] * stopper.is_decided(run.ordinal, None if run.error else scores)
 
-    keys = [(ordinal, outlines.rows[ordinal].id) for ordinal in order]
+    keys = [(ordinal, outlines.rows[ordinal].id) for ordinal in in_turn(order, pairing)]
     return replace(plan, record=replace(record, stop_rule=rule), order=keys, to_stop=to_stop)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.explanation import Explanation, explain
+from evalbook.analysis.groups import Cluster
 from evalbook.analysis.keys import Key
 from evalbook.analysis.results import load_results
-from evalbook.analysis.summary import Outlines, Summary, summarise
+from evalbook.analysis.summary import Summary, summarise
 from evalbook.api.client import Client, ClientLike, client_for, location_of, remembering, store_of
 from evalbook.api.datasets import Dataset, find_dataset
 from evalbook.api.runs import EvaluationRuns, Runs, read_runs
@@ -68,15 +69,15 @@ class Experiment(ExperimentInfo):
         """Every evaluation and each person's label, in the order of the runs."""
         return EvaluationRuns(client_for(None, self), self.id)
 
-    def summary(self, by: Key | None = None) -> Summary:
+    def summary(self, by: Key | None = None, *, cluster: Cluster = None) -> Summary:
         """Each metric's mean and counts, and those of each slice.
 
         `by` is a metadata key, a path such as `"input.language"`, or a function of the `Example`.
+        `cluster` is as in `compare`.
         """
-        store, record = self._stored()
-        return summarise(load_results(store, record), Outlines(store, record.selection), by)
+        return summarise(load_results(*self._stored()), by, cluster)
 
-    def explain(self, metric: str | None = None, *, cluster: Key | None = None) -> Explanation:
+    def explain(self, metric: str | None = None, *, cluster: Cluster = None) -> Explanation:
         """Search for the examples on which it is weak.
 
         Args:

@@ -2,6 +2,7 @@
 
 import numbers
 import weakref
+from dataclasses import replace
 
 from evalbook.analysis.agreement import Agreement, measure_agreement
 from evalbook.analysis.results import load_results
@@ -39,7 +40,7 @@ def add_evaluation(
     Args:
         run: Its object or id.
         name: The metric's name. It cannot be an evaluator's.
-        result: Anything that an evaluator may return. `None` withdraws the label.
+        result: Anything that an evaluator may return. `None` or an empty text withdraws the label.
         kind: Who labelled: `"HUMAN"`, `"LLM"` or `"CODE"`.
         annotator: The person's name. Under a server's named key it is the key's, and no other.
         client: The store, if not the default.
@@ -96,7 +97,8 @@ def agreement(
     Args:
         experiment: Its object, id or name.
         judge: The name of the judge's metric.
-        human: The name of the labels. The correction holds if their runs were chosen at random.
+        human: The name of the labels. Their runs may be chosen by the judge's verdict, as in
+            all that it flagged and a few others, but otherwise at random.
         alpha: How often the interval may miss.
         client: The store, if not the default.
 
@@ -145,7 +147,8 @@ def _read_label(result: object) -> EvaluationResult:
         raise UsageError(f"This result cannot be stored as a label. {error}") from None
     if others:
         raise UsageError("add_evaluation stores one result. Call it once for each name.")
-    return label.to_record()
+    found = label.to_record()
+    return found if (found.label or "").strip() else replace(found, label=None)
 
 
 def _require_free_name(store: Store, experiment_id: str, name: str, kind: str) -> None:

@@ -3,12 +3,17 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.differences import Verdict
+from evalbook.analysis.groups import Cluster, Outlines
+from evalbook.analysis.pairing import pair_examples
+from evalbook.analysis.summary import within
 from evalbook.api.client import ClientLike, store_of
 from evalbook.api.experiments import ExperimentLike, find_experiment
 from evalbook.api.labels import require_alpha
@@ -26,8 +31,8 @@ from evalbook.records import Example, ExperimentStatus, Usage
 from evalbook.report import words
 from evalbook.report.progress import experiment_progress
 from evalbook.rows.results import RunRow
-from evalbook.stats.intervals import Interval, wilson
-from evalbook.stats.tests import sign_test
+from evalbook.stats.intervals import Interval
+from evalbook.stats.means import mean_interval, paired_test
 from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position, chunks, examples_by_id, judgement_pages, run_pages
 from evalbook.store.protocol import RunQuery
@@ -38,6 +43,10 @@ Outcome: TypeAlias = Literal["win", "loss", "tie", "error"]
 _EXAMPLES_PER_PAGE = 100
 _NOT_ASKED: tuple[Outcome, str] = "error", "max_cost was reached before this pair was judged."
 _GO_ON = "The judgements so far are stored, so calling pairwise again goes on from here."
+_BASELINE_FAILED, _CANDIDATE_FAILED = _FAILURES = (
+    "The baseline's task failed.",
+    "The candidate's task failed.",
+)
 _POINTS = {"win": 1, "tie": 0, "loss": -1}
 
 
@@ -110,6 +119,7 @@ def pairwise(
     timeout: float | None = None,
     max_cost: float | None = None,
     prices: Prices | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     progress: bool | None = None,
     client: ClientLike = None,
@@ -130,6 +140,7 @@ def pairwise(
         timeout: Seconds for each pair. One that takes longer counts as an error.
         max_cost: Stop asking once this many US dollars are spent. The rest count as errors.
         prices: `{model: (input, output)}`, in dollars for a million tokens.
+        cluster: As in `compare`, it groups examples which are not independent.
         alpha: How often equally good systems may be called better or worse.
         progress: Whether to show a bar. By default only a person sees it.
         client: Where results live.
@@ -165,7 +176,11 @@ def pairwise(
             known |= page
     keep = functools.partial(new.store.put_judgements, new.record.id)
     judge = PairwiseJudge(llm, model, known, keep)
-    ordinals, example_count = _paired_ordinals(old, new)
+    pairing = pair_examples(Outlines(*old), outlines := Outlines(*new), cluster=cluster)
+    ids = [outlines.rows[at].id for at in pairing.candidate.tolist()]
+    places = zip(pairing.baseline.tolist(), pairing.candidate.tolist(), strict=True)
+    ordinals = dict(zip(ids, places, strict=True))
+    numbers = range(len(ids)) if pairing.clusters is None else pairing.clusters.tolist()
     judgements: list[Judgement] = []
 
     def questions() -> Iterator[Example]:
@@ -183,7 +198,9 @@ def pairwise(
         judgements[place] = Judgement(asked.example_id, asked.repetition, *found)
         usage += Usage(run.input_tokens, run.output_tokens, run.cost)
     finished = all(status_of(side.record) == ExperimentStatus.COMPLETED for side in (old, new))
-    return _conclude(judgements, example_count, finished, usage, alpha)
+    unpaired = pairing.unpaired + len(ids) - len({each.example_id for each in judgements})
+    clusters = dict(zip(ids, numbers, strict=True))
+    return _conclude(judgements, clusters, unpaired, finished, usage, alpha)
 
 
 def _ask_all(
@@ -211,23 +228,6 @@ def _ask_all(
         yield from page
 
 
-def _paired_ordinals(old: Stored, new: Stored) -> tuple[dict[str, tuple[int, int]], int]:
-    """Each shared example's place on both sides, and how many examples there are in all."""
-    before, after = (
-        {
-            outline.id: (ordinal, outline.pairing)
-            for ordinal, outline in enumerate(by_position(store.outlines, record.selection))
-        }
-        for store, record in (old, new)
-    )
-    paired = {
-        id: (before[id][0], ordinal)
-        for id, (ordinal, pairing) in after.items()
-        if id in before and before[id][1] == pairing
-    }
-    return paired, len(before.keys() | after.keys())
-
-
 def _pairs(
     old: Stored, new: Stored, ordinals: dict[str, tuple[int, int]]
 ) -> Iterator[tuple[Example, RunRow, RunRow]]:
@@ -250,9 +250,9 @@ def _plain_outcome(baseline: RunRow, candidate: RunRow) -> tuple[Outcome, str] |
         case True, True:
             return "tie", "Both tasks failed."
         case True, False:
-            return "win", "The baseline's task failed."
+            return "win", _BASELINE_FAILED
         case False, True:
-            return "loss", "The candidate's task failed."
+            return "loss", _CANDIDATE_FAILED
     is_same = canonical(decode(baseline.output)) == canonical(decode(candidate.output))
     return ("tie", "The outputs are the same.") if is_same else None
 
@@ -277,28 +277,46 @@ def _judged(
 
 
 def _conclude(
-    judgements: list[Judgement], example_count: int, finished: bool, usage: Usage, alpha: float
+    judgements: list[Judgement],
+    clusters: dict[str, int],
+    unpaired: int,
+    finished: bool,
+    usage: Usage,
+    alpha: float,
 ) -> Pairwise:
-    # An example counts once, by the balance of its repetitions, which are not independent.
-    points: Counter[str] = Counter()
-    for each in judgements:
-        if each.outcome in _POINTS:
-            points[each.example_id] += _POINTS[each.outcome]
-    wins, losses = len(+points), len(-points)
-    paired = len({each.example_id for each in judgements})
-    errored = paired - len(points)
+    def verdict(points: Mapping[str, int], level_of_gains: float) -> Verdict:
+        lead, p_value = sum(points.values()), _p_value(points, clusters, alpha)
+        if p_value > (level_of_gains if lead > 0 else alpha):
+            return "inconclusive"
+        return "better" if lead > 0 else "worse"
+
+    points = _points(judgements)
+    answered = _points(each for each in judgements if each.explanation not in _FAILURES)
+    errored = {each.example_id for each in judgements} - points.keys()
+    had_outage = any(each.explanation == _BASELINE_FAILED for each in judgements)
+
+    def verdict_if(errors_score: int) -> Verdict:
+        guessed = dict.fromkeys(errored, errors_score)
+        found = verdict(points | guessed, alpha / 2 if had_outage else alpha)
+        # Wins over a baseline that failed must not pay for losses where both sides answered.
+        if had_outage and found != "worse" and sum((answered | guessed).values()) < 0:
+            return verdict(answered | guessed, alpha)
+        return found
+
     # The examples without a verdict are no fair sample, so either side may have won them all.
-    extremes = {_verdict(wins + errored, losses, alpha), _verdict(wins, losses + errored, alpha)}
+    extremes = {verdict_if(1), verdict_if(-1)}
+    wins, losses = (list(points.values()).count(each) for each in (1, -1))
+    decided = {id: float(each > 0) for id, each in points.items() if each}
     return Pairwise(
         verdict=extremes.pop() if finished and points and len(extremes) == 1 else "incomplete",
         wins=wins,
         losses=losses,
         ties=len(points) - wins - losses,
-        errored=errored,
-        unpaired=example_count - paired,
-        win_rate=wins / (wins + losses) if wins + losses else None,
-        interval=wilson(wins, wins + losses, alpha) if wins + losses else None,
-        p_value=sign_test(wins, losses),
+        errored=len(errored),
+        unpaired=unpaired,
+        win_rate=wins / (wins + losses) if decided else None,
+        interval=_win_interval(decided, clusters, alpha),
+        p_value=_p_value(points, clusters, alpha),
         judged=sum(each.order_mattered is not None for each in judgements),
         order_mattered=sum(bool(each.order_mattered) for each in judgements),
         judgements=judgements,
@@ -307,7 +325,22 @@ def _conclude(
     )
 
 
-def _verdict(wins: int, losses: int, alpha: float) -> Verdict:
-    if sign_test(wins, losses) > alpha:
-        return "inconclusive"
-    return "better" if wins > losses else "worse"
+def _points(judgements: Iterable[Judgement]) -> dict[str, int]:
+    """An example counts once, by the balance of its repetitions, which are not independent."""
+    balance: Counter[str] = Counter()
+    for each in judgements:
+        if each.outcome in _POINTS:
+            balance[each.example_id] += _POINTS[each.outcome]
+    return {id: (each > 0) - (each < 0) for id, each in balance.items()}
+
+
+def _p_value(points: Mapping[str, int], clusters: dict[str, int], alpha: float) -> float:
+    if not points:
+        return 1.0
+    each, numbers = np.array([*points.values()]), np.array([clusters[id] for id in points])
+    return paired_test((each < 0).astype(float), (each > 0).astype(float), alpha, numbers).p_value
+
+
+def _win_interval(won: dict[str, float], clusters: dict[str, int], alpha: float) -> Interval | None:
+    values, numbers = np.array([*won.values()]), np.array([clusters[id] for id in won], int)
+    return within(mean_interval(values, alpha, numbers), (0, 1), values)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalbook.analysis.changes import Stored
+from evalbook.analysis.groups import Cluster
 from evalbook.analysis.keys import Key, title_of
 from evalbook.analysis.lineup import line_up
 from evalbook.analysis.metrics import default_metrics, require_metrics
@@ -34,7 +35,7 @@ class Sweep:
     """In the grid's order."""
 
     def ranking(
-        self, metric: str | None = None, by: Key | None = None, cluster: Key | None = None
+        self, metric: str | None = None, by: Key | None = None, cluster: Cluster = None
     ) -> Ranking:
         """`rank` its variants on `metric`, with slices `by` a key and examples in a `cluster`.
 
@@ -71,7 +72,7 @@ def rank(
     *,
     metric: str | None = None,
     by: Key | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
     client: ClientLike = None,
@@ -84,7 +85,7 @@ def rank(
         metric: The one to rank on. It may be left out if there is one, or a race was run on one.
         by: A metadata key, a path such as `"input.language"` or `"expected"`, or a function of
             the `Example`. Each of its values is also ranked, as a slice.
-        cluster: Like `by`, but it groups examples which are not independent.
+        cluster: As in `compare`, it groups examples which are not independent.
         alpha: How often the best experiment may be left out of the contenders.
         summary_evaluators: Their results can be ranked on. So can a stored `classification`.
         client: The store, if not the default.
@@ -163,19 +164,16 @@ def rank_results(
     infos: Sequence[ExperimentInfo],
     metric: str | None = None,
     by: Key | None = None,
-    cluster: Key | None = None,
+    cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
 ) -> Ranking:
-    """What a sweep declared stands in for a metric or a cluster that is not given."""
+    """What a sweep raced on stands in for a metric that is not given."""
     summaries = summary_metrics(results, summary_evaluators, [])
     if summaries and metric is not None and metric not in summaries:
         raise UsageError(f"No summary evaluator gives {metric!r}. {suggest(metric, summaries)}")
     if member := next((each.record.sweep for each in results if each.record.sweep), None):
-        metric, cluster = (
-            metric or (None if summaries else member.metric),
-            cluster or member.cluster,
-        )
+        metric = metric or (None if summaries else member.metric)
     if metric is None:
         names = (
             [*summaries]

@@ -7,10 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from evalbook.analysis.keys import values_of
-from evalbook.analysis.summary import Outlines
+from evalbook.analysis.keys import Part, values_of
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.datasets import Dataset, get_dataset, import_source, selection_of
 from evalbook.api.git import git_state
@@ -41,19 +38,20 @@ class Staged(NamedTuple):
     full_count: int
     """Before a dry run's cut."""
     git: GitState | None
-    cluster: str | None = None
+    cluster: str | bool | None = None
 
     def clustered_by(self, cluster: object) -> "Staged":
         """Refuse a cluster that the examples lack, before anything is paid for."""
         if cluster is None or cluster is False:
-            return self
+            return self._replace(cluster=cluster)
         if not isinstance(cluster, str):
             raise UsageError(
                 "An experiment stores its cluster, so that takes a metadata key or a path, "
                 "not a function."
             )
-        outlines = Outlines(store_of(self.client), self.selection)
-        values_of("cluster", cluster, outlines.part(np.arange(self.example_count)))
+        store = store_of(self.client)
+        rows = list(by_position(store.outlines, self.selection))
+        values_of("cluster", cluster, Part(store, self.selection, rows))
         return self._replace(cluster=cluster)
 
     def plan(

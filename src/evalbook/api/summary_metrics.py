@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from evalbook.analysis.explanation import subject_in
-from evalbook.analysis.keys import Key
+from evalbook.analysis.groups import Cluster
 from evalbook.analysis.metrics import default_metrics
 from evalbook.analysis.results import Indices, Results
 from evalbook.analysis.subject import Subject
@@ -59,7 +59,7 @@ def stored_classifications(records: Iterable[ExperimentRecord]) -> list[str]:
     return [*{name: None for name, total in totals if stored_classification(name, total.result)}]
 
 
-def subject_for(results: Results, metric: str | None, cluster: Key | None = None) -> Subject:
+def subject_for(results: Results, metric: str | None, cluster: Cluster = None) -> Subject:
     """One experiment's metric to explain, which may be a stored classification."""
     stored = [
         each for each in stored_classifications([results.record]) if each not in results.metrics
@@ -108,7 +108,8 @@ def _metrics(
                 f"{step.name!r} cannot be worked out. {error} Pass it in summary_evaluators=."
             ) from None
         score = partial(answers.score, name=classifier.score)
-        yield step.name, SummaryMetric(pool, score, *settings, answers.cell_of, answers)
+        metric = SummaryMetric(pool, score, *settings, answers.cell_of, answers, classifier.score)
+        yield step.name, metric
         return
     names: dict[str, float] = {}
     for each in results:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 from opentelemetry.trace import TracerProvider
 
-from evalbook.analysis.pairing import pair_examples
+from evalbook.analysis.groups import Outlines, clusters_among
 from evalbook.analysis.racing import sweep_order
 from evalbook.analysis.ranking import require_margin
 from evalbook.analysis.results import load_results
-from evalbook.analysis.summary import Outlines
 from evalbook.api.arguments import read_name
 from evalbook.api.client import ClientLike, store_of
 from evalbook.api.grid import Grid, Tasks, variants_of
@@ -145,17 +145,13 @@ def sweep(
     if earlier:
         staged = _as_before(staged, earlier[0], repetitions, options.log)
         assert earlier[0].sweep
-        cluster = _cluster_of(earlier[0]) if cluster is None else cluster
         margin = earlier[0].sweep.margin if margin is None else margin
         if race is None and earlier[0].sweep.metric:
             metric = race_metric(earlier[0].sweep.metric, scorers)
     elif resume:
         options.log.warning(f"There is no sweep {name!r} to resume, so it starts now.")
-    staged, margin = staged.clustered_by(cluster), float(margin or 0)
-    outlines, cluster = Outlines(store, staged.selection), staged.cluster
-    clusters = pair_examples(outlines, outlines, staged.example_count, None, cluster).clusters
-    order = sweep_order([each.id for each in outlines.rows], clusters)
-    keys = [(ordinal, outlines.rows[ordinal].id) for group in order for ordinal in group]
+    staged = staged.clustered_by(earlier[0].cluster if earlier and cluster is None else cluster)
+    margin = float(margin or 0)
 
     first = earlier[0].sweep if earlier else None
     stored, plans = {canonical(each.params): each for each in earlier}, []
@@ -167,11 +163,17 @@ def sweep(
             title, text = f"{shared.name}/{title}", experiment_description
             plan = staged.plan(title, step, scorers, repetitions, text, metadata, values)
         # A drop was judged by the old scores and clusters.
-        stands = old and not _is_rescored(old, plan.record) and _cluster_of(old) == cluster
+        stands = old and not _is_rescored(old, plan.record) and old.cluster == staged.cluster
         drop = old.drop if old and stands else None
-        place = Membership(shared.id, shared.name, index, labelled, metric, cluster, margin, drop)
-        member = replace(plan.record, sweep=place, cluster=cluster)
-        plans.append(replace(plan, record=member, summary_evaluators=summarisers, order=keys))
+        place = Membership(shared.id, shared.name, index, labelled, metric, margin, drop)
+        member = replace(plan.record, sweep=place, cluster=staged.cluster)
+        plans.append(replace(plan, record=member, summary_evaluators=summarisers))
+
+    sides = [(Outlines(store, plan.record), np.arange(staged.example_count)) for plan in plans]
+    ids = [each.id for each in sides[0][0].rows]
+    order = sweep_order(ids, clusters_among(sides, None))
+    keys = [(ordinal, ids[ordinal]) for group in order for ordinal in group]
+    plans = [replace(plan, order=keys) for plan in plans]
 
     racing = None
     results = [load_results(store, plan.record) for plan in plans if not plan.is_new]
@@ -197,10 +199,6 @@ def _as_before(staged: Staged, member: ExperimentRecord, repetitions: int, log: 
             f"{member.selection.version_id}."
         )
     return staged._replace(selection=member.selection, example_count=member.example_count)
-
-
-def _cluster_of(member: ExperimentRecord) -> str | None:
-    return member.sweep.cluster if member.sweep else None
 
 
 def _is_rescored(old: ExperimentRecord, new: ExperimentRecord) -> bool:

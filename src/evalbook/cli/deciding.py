@@ -68,7 +68,32 @@ def key_option(name: str, help: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="KEY", callback=_key, help=f"{help} {kinds}")
 
 
-cluster_option = key_option("--cluster", "What groups related examples.")
+def _no_cluster(context: click.Context, option: click.Parameter, given: bool) -> None:
+    context.meta["no_cluster"] = given
+
+
+def _cluster(context: click.Context, option: click.Parameter, given: str | None) -> Any:
+    if given and context.meta["no_cluster"]:
+        raise click.UsageError("Choose --cluster or --no-cluster, not both.")
+    return False if context.meta["no_cluster"] else _key(context, option, given)
+
+
+cluster_option = options(
+    click.option(
+        "--cluster",
+        metavar="KEY",
+        callback=_cluster,
+        help="What groups related examples, named as for --by. [default: what was declared]",
+    ),
+    click.option(
+        "--no-cluster",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_no_cluster,
+        help="Take every example as independent, even copies.",
+    ),
+)
 summary_option = click.option(
     "--summary-evaluator",
     "summary_evaluators",
@@ -147,7 +172,12 @@ def compare(
 @click.option("--max-errors", default=0, help="How many tasks and evaluations may fail.")
 @click.option("--baseline", metavar="EXPERIMENT", help="Fail if worse than this, or incomplete.")
 @_limit_option("--margin", help="The largest loss that the interval may allow. May repeat.")
-@click.option("--strict", is_flag=True, help="Also fail on the warnings above the verdict.")
+@click.option(
+    "--strict/--no-strict",
+    default=True,
+    show_default=True,
+    help="Fail when the sides are not like for like, or only warn.",
+)
 @click.option(
     "--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML."
 )

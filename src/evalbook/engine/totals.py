@@ -1,5 +1,6 @@
 """Calls summary evaluators, once, on everything that an experiment stored."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import Total
 from evalbook.rows.results import RunRow
+from evalbook.store.label_digest import label_digest
 from evalbook.store.paging import examples_by_id, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery, Store
 from evalbook.tracing.ids import new_span_id, new_trace_id
@@ -72,16 +74,16 @@ async def compute_totals(
     blank = Subject(record.id, ExampleRow.of(Example(input=None)), 0, new_trace_id(), None)
     totals = {}
     for step in plan.summary_evaluators:
+        reads_scores = step.binding.asks_for("runs")
+        labels = await asyncio.to_thread(label_digest, store, record) if reads_scores else None
+        seen = reads_scores, labels
         attempt = await executor.complete(Call(step, blank, new_span_id(), value_of=column))
         if attempt.failure and attempt.failure.interrupt:
             stop.request("interrupt", KeyboardInterrupt())
             break
-        reads_scores = step.binding.asks_for("runs")
         if attempt.failure:
             warnings.failed(record, step, attempt.failure, "on the whole experiment")
-            totals[step.name] = Total(step.name, None, str(attempt.failure), reads_scores)
+            totals[step.name] = Total(step.name, None, str(attempt.failure), *seen)
         for result in attempt.results or ():
-            totals[result.name or step.name] = Total(
-                step.name, result.to_record(), None, reads_scores
-            )
+            totals[result.name or step.name] = Total(step.name, result.to_record(), None, *seen)
     return totals

@@ -13,7 +13,7 @@ _FEW_LABELS = 100
 
 def show_agreement(found: Agreement) -> RenderableType:
     headline = (
-        f"{found.judge} against {found.human} on {words.count(found.n, 'run')}: "
+        f"{found.judge} against {found.human} on {words.count(found.n + found.tied, 'run')}: "
         f"accuracy {words.number(found.accuracy)}, kappa {words.number(found.kappa)}"
     )
     parts: list[RenderableType] = [text(headline, "bold")]
@@ -35,7 +35,10 @@ def _footnotes(found: Agreement) -> list[str]:
     lines = [f"The judge's mean: {words.number(found.judge_mean)} ({', '.join(counts)})"]
     corrected = f"Corrected mean: {words.number(found.corrected_mean)}"
     if found.corrected_mean is None:
-        lines.append("No corrected mean: it needs a score with every verdict and every label.")
+        lines.append(
+            "No corrected mean: it needs a score with every verdict and every label, and labels "
+            "on each of the judge's usual verdicts."
+        )
     elif found.interval is None:
         lines.append(f"{corrected}. There is no interval until the labels vary between examples.")
     else:
@@ -59,5 +62,5 @@ def _between_people(found: Agreement) -> list[str]:
         listed = ", ".join(disputed[:_MAX_RUNS_SHOWN]) + ", …" * (len(disputed) > _MAX_RUNS_SHOWN)
         lines.append(f"They differ on {words.count(len(disputed), 'run')}: {listed}")
     if found.tied:
-        lines.append(f"Accuracy and kappa leave out {words.count(found.tied, 'tied run')}.")
+        lines.append(f"The table leaves out {words.count(found.tied, 'tied run')}.")
     return lines

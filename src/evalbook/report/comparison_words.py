@@ -8,16 +8,17 @@ from rapidfuzz.distance import Prefix
 
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
-from evalbook.analysis.differences import Difference, gain
-from evalbook.analysis.gate import GAPS, Checked, Condition
+from evalbook.analysis.differences import Difference, gain, hidden_loss
+from evalbook.analysis.gate import GAPS, Checked, Condition, largest_loss, too_few_clusters
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.metrics import COST, LATENCY, SUCCEEDED
 from evalbook.jsonable import canonical
 from evalbook.records import Usage
 from evalbook.report import words
 from evalbook.rows.results import RunKey
-from evalbook.stats.means import MCNEMAR
+from evalbook.stats.means import MCNEMAR, SIGNED_RANKS
 from evalbook.stats.resampling import SWAP_TEST
+from evalbook.stats.tests import least_p
 
 MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3
@@ -51,6 +52,10 @@ def reason(comparison: Comparison) -> str:
     if comparison.verdict == "inconclusive":
         if not any(e.improved or e.regressed or e.difference for e in comparison.metrics.values()):
             return f"{new} scored the same as {old} on all of {examples}."
+        for name, found in comparison.metrics.items():
+            if found.too_few_clusters:
+                clusters = words.count(found.units, "cluster")
+                return f"{_move(name, found)}, but {clusters} cannot show that it is no chance."
         return f"on {examples}, the difference between {new} and {old} could be chance."
     moves = _moves(comparison, comparison.verdict)
     if comparison.verdict == "better":
@@ -126,7 +131,7 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
         return
     if found.unscored:
         yield f"a side has no score for {words.count(found.unscored, 'example')}, left out"
-    if (hidden := found.where_both_succeeded) and hidden.verdict == "worse":
+    if hidden := hidden_loss(found):
         yield (
             "the baseline's failures hide a loss: where both sides succeeded, the change is "
             f"{change(name, hidden.difference)} {_interval(name, hidden)}"
@@ -136,6 +141,8 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
     if found.method == SWAP_TEST and found.interval and found.units < _FEW_EXAMPLES:
         unit = "examples" if found.units == found.n else "clusters"
         yield f"the interval rests on {found.units} {unit}, and may be too narrow"
+    if found.method == SIGNED_RANKS and found.verdict in ("better", "worse"):
+        yield "the verdict rests on ranks, since a few outliers sway the mean and its interval"
     if found.method in ("paired t", "clustered t"):
         unit = "examples" if found.method == "paired t" else "clusters"
         if found.interval is None:
@@ -217,7 +224,21 @@ def check_headline(checked: Checked) -> str:
     name, conditions = checked.name, checked.conditions
     if failed := sum(not each.passed for each in conditions):
         return f"Check failed: {words.name(name)} misses {failed} of {len(conditions)} conditions."
-    return f"Check passed: {words.name(name)} meets all {len(conditions)} conditions."
+    passed, found = (
+        f"Check passed: {words.name(name)} meets all {len(conditions)} conditions",
+        checked.comparison,
+    )
+    if not found or found.verdict != "inconclusive":
+        return f"{passed}."
+    losses = {metric: largest_loss(each) for metric, each in found.metrics.items()}
+    sizes = [
+        f"{'any size' if loss is None else f'up to {amount(metric, loss)}'} in {words.name(metric)}"
+        for metric, loss in losses.items()
+        if loss is None or loss > 0
+    ]
+    return (
+        f"{passed}, but a loss of {' or '.join(sizes)} is not ruled out." if sizes else f"{passed}."
+    )
 
 
 def outcome(condition: Condition) -> str:
@@ -273,20 +294,21 @@ def _listed(phrases: list[str]) -> str:
 
 
 def _moves(comparison: Comparison, verdict: str) -> list[str]:
-    moves = []
-    for name, found in comparison.metrics.items():
-        if found.verdict != verdict:
-            continue
-        where, hidden = "", found.where_both_succeeded
-        if hidden and hidden.verdict == "worse":
-            found, where = hidden, " on the tasks that both completed"
-        subject = "the share of tasks that succeed" if name == SUCCEEDED else words.name(name)
-        verb = "rose" if (found.difference or 0) > 0 else "fell"
-        old, new = amount(name, found.baseline), amount(name, found.candidate)
-        if old == new:
-            old, new = amounts(name, found.baseline or 0, found.candidate or 0)
-        moves.append(f"{subject} {verb} from {old} to {new}{where}")
-    return moves
+    return [_move(*each) for each in comparison.metrics.items() if each[1].verdict == verdict]
+
+
+def _move(name: str, found: Difference) -> str:
+    where = ""
+    if hidden := hidden_loss(found):
+        found, where = hidden, " on the tasks that both completed"
+    subject = "the share of tasks that succeed" if name == SUCCEEDED else words.name(name)
+    if found.verdict == "worse" and gain(found, found.difference or 0) >= 0:
+        return f"{subject} rose on {found.regressed:,} of them{where}"
+    verb = "rose" if (found.difference or 0) > 0 else "fell"
+    old, new = amount(name, found.baseline), amount(name, found.candidate)
+    if old == new:
+        old, new = amounts(name, found.baseline or 0, found.candidate or 0)
+    return f"{subject} {verb} from {old} to {new}{where}"
 
 
 def _gap(comparison: Comparison) -> str:
@@ -304,11 +326,15 @@ def _gap(comparison: Comparison) -> str:
 
 
 def _reach(name: str, found: Difference) -> Iterator[str]:
-    changed = found.improved + found.regressed
+    changed, level = found.improved + found.regressed, found.level or 0
     if found.method == SWAP_TEST and (found.interval or found.difference):
         yield from ["too few outputs changed to tell"] * found.too_small
     elif not changed:
         yield "no example changed"
+    elif found.units < found.n and (found.too_few_clusters or least_p(found.units) > level):
+        yield too_few_clusters(found)
+    elif found.too_small and found.units < found.n:
+        yield "the examples that changed are copies or in too few clusters to tell"
     elif found.too_small:
         yield f"only {words.count(changed, 'example')} changed, which is too few to tell"
     if found.detectable:

@@ -60,6 +60,8 @@ class Total:
     error: str | None = None
     reads_scores: bool = True
     """Whether it was given the runs, which hold their evaluations."""
+    labels: str | None = None
+    """Then, the digest of the labels among those, where it was recorded."""
 
     @property
     def is_stale(self) -> bool:
@@ -116,7 +118,6 @@ class Membership:
     """The parameters of which only a label is stored."""
     metric: str | None = None
     """The one that is raced on."""
-    cluster: str | None = None
     margin: float = 0
     drop: Drop | None = None
 
@@ -145,8 +146,8 @@ class ExperimentRecord:
     selection: Selection
     example_count: int
     repetitions: int = 1
-    cluster: str | None = None
-    """The metadata key or path that groups examples which are not independent."""
+    cluster: str | bool | None = None
+    """What groups examples which are not independent. `False` says that even copies are."""
     task: Code
     params: dict[str, Json] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)

@@ -10,9 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalbook.stats.intervals import Interval, normal_quantile
+from evalbook.stats.means import Clusters, Values, by_cluster
 
 MAX_DENSE_CLASSES = 100
 """Past this, a confusion matrix leaves out its zeros, whose number grows with the square."""
+
+_MOST_STRATA = 5
+_RARE = 0.05
+_LOOKS_RANDOM = 0.2
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -27,16 +32,16 @@ class Confusion:
     """Counts of (true class, given class). `None` for the second is no answer, and no class."""
 
     def __init__(self, pairs: Iterable[tuple[str, str | None]]) -> None:
-        self._cells = Counter(pairs)
+        self.cells = Counter(pairs)
         self.truths: Counter[str] = Counter()
         self.given: Counter[str] = Counter()
-        for (truth, given), count in self._cells.items():
+        for (truth, given), count in self.cells.items():
             self.truths[truth] += count
             if given is not None:
                 self.given[given] += count
         self.classes = sorted(self.truths.keys() | self.given.keys())
         self.total = self.truths.total()
-        self.agreed = sum(self._cells[each, each] for each in self.classes)
+        self.agreed = sum(self.cells[each, each] for each in self.classes)
 
     @property
     def accuracy(self) -> float:
@@ -51,7 +56,7 @@ class Confusion:
 
     def scores(self, name: str) -> ClassScores:
         """A ratio with nothing below the line is 0."""
-        hits, given, truths = self._cells[name, name], self.given[name], self.truths[name]
+        hits, given, truths = self.cells[name, name], self.given[name], self.truths[name]
         return ClassScores(
             hits / (given or 1), hits / (truths or 1), 2 * hits / (given + truths or 1)
         )
@@ -64,7 +69,7 @@ class Confusion:
         """Counts by true class, then by given class."""
         columns = self.classes if len(self.classes) <= MAX_DENSE_CLASSES else []
         rows = {truth: dict.fromkeys(columns, 0) for truth in self.classes}
-        for (truth, given), count in self._cells.items():
+        for (truth, given), count in self.cells.items():
             if given is not None:
                 rows[truth][given] = count
         return rows
@@ -97,29 +102,33 @@ def interval_distances(values: Sequence[float]) -> float:
 
 
 def corrected_mean(
-    judge: NDArray[np.float64],
-    human: NDArray[np.float64],
+    judge: Values,
+    human: Values,
     failed: NDArray[np.bool_],
     worst: float,
     alpha: float,
-) -> tuple[float, Interval | None]:
-    """Tuned prediction-powered inference (PPI++, arXiv 2311.01453).
+    clusters: Clusters = None,
+) -> tuple[float | None, Interval | None]:
+    """The mean had people labelled every run. `None` while a common verdict has no label.
 
     The grids have a row for each example and a column for each repetition, with NaN for no score.
     A failed run needs no judging and counts as `worst`. There is no interval when the labels do
     not vary, since they then say nothing of their own spread.
     """
     judged = ~np.isnan(judge)
-    labelled, unlabelled = judged & ~np.isnan(human), judged & np.isnan(human)
-    weight = _trust(judge[labelled], human[labelled], judge[unlabelled])
-
-    # Each run's share of the estimate's error. Adding up an example's shares before squaring
-    # keeps its repetitions from passing for independent evidence.
-    shares, mean = np.zeros(judge.shape), 0.0
-    for cells, values in ((labelled, human - weight * judge), (unlabelled, weight * judge)):
-        if cells.any():
-            mean += (part := float(values[cells].mean()))
-            shares[cells] = (values[cells] - part) / cells.sum()
+    labelled, strata = judged & ~np.isnan(human), _strata(judge)
+    sizes = np.bincount(strata[judged])
+    counts = np.bincount(strata[labelled], minlength=sizes.size)
+    unseen = float(sizes[counts == 0].sum() / sizes.sum())
+    if unseen > _RARE:
+        return None, None
+    # The shares are each run's part in the estimate's error. Adding up those of an example or a
+    # cluster before squaring keeps them from passing for independent evidence.
+    span = float(np.nanmax([judge, human]) - np.nanmin([judge, human]))
+    if _could_be_random(counts, sizes):
+        (mean, shares), variance, unseen = _prediction_powered(judge, human), 0.0, 0.0
+    else:
+        mean, shares, variance = _stratified(judge, human, strata, span)
 
     counted = judged | failed
     success = float(judged[counted].mean())
@@ -129,13 +138,65 @@ def corrected_mean(
 
     if labelled.any(axis=1).sum() < 2 or np.ptp(human[labelled]) == 0:
         return mean, None
-    reach = normal_quantile(1 - alpha / 2) * math.sqrt((shares.sum(axis=1) ** 2).sum())
+    variance = success**2 * variance + np.square(by_cluster(shares.sum(axis=1), clusters)[0]).sum()
+    # A rare verdict that nobody labelled could be worth anything.
+    reach = normal_quantile(1 - alpha / 2) * math.sqrt(variance) + unseen * span
     return mean, (mean - reach, mean + reach)
 
 
-def _trust(
-    judge: NDArray[np.float64], human: NDArray[np.float64], others: NDArray[np.float64]
-) -> float:
+def _strata(judge: Values) -> NDArray[np.intp]:
+    """A number for each of the judge's scores or, if it gives many, for each range of them."""
+    given = np.unique(known := judge[~np.isnan(judge)])
+    if given.size > _MOST_STRATA:
+        given = np.unique(np.quantile(known, np.arange(1, _MOST_STRATA + 1) / _MOST_STRATA))
+    return np.searchsorted(given, judge)
+
+
+def _could_be_random(counts: NDArray[np.intp], sizes: NDArray[np.intp]) -> bool:
+    """Whether the labels fall on the judge's verdicts much as a random sample's would."""
+    from scipy.special import chdtrc
+
+    share, used = counts.sum() / sizes.sum(), sizes > 0
+    if share == 1 or used.sum() < 2:
+        return True
+    gaps = np.square(counts - share * sizes)[used] / (sizes[used] * share * (1 - share))
+    return bool(chdtrc(used.sum() - 1, gaps.sum()) > _LOOKS_RANDOM)
+
+
+def _prediction_powered(judge: Values, human: Values) -> tuple[float, Values]:
+    """Tuned prediction-powered inference (PPI++, arXiv 2311.01453), for a random sample."""
+    labelled, unlabelled = ~np.isnan(judge + human), ~np.isnan(judge) & np.isnan(human)
+    weight = _trust(judge[labelled], human[labelled], judge[unlabelled])
+    shares, mean = np.zeros(judge.shape), 0.0
+    for cells, values in ((labelled, human - weight * judge), (unlabelled, weight * judge)):
+        if cells.any():
+            mean += (part := float(values[cells].mean()))
+            shares[cells] = (values[cells] - part) / cells.sum()
+    return mean, shares
+
+
+def _stratified(
+    judge: Values, human: Values, strata: NDArray[np.intp], span: float
+) -> tuple[float, Values, float]:
+    """Each verdict's labels weigh by its share of all runs, however many of them people chose.
+
+    The last value is the variance of half a made-up label at each end of the range, in each
+    stratum. Without it, a few labels that agree would seem certain.
+    """
+    judged = ~np.isnan(judge)
+    fitted, shares, variance = judge.copy(), np.zeros(judge.shape), 0.0
+    for stratum in np.unique(strata[judged]):
+        inside = judged & (strata == stratum)
+        if count := (labelled := inside & ~np.isnan(human)).sum():
+            fitted[inside], weight = human[labelled].mean(), inside.sum() / judged.sum() / count
+            shares[labelled] = weight * (human - fitted)[labelled]
+            variance += (weight * span) ** 2 / 2
+    mean = float(fitted[judged].mean())
+    shares[judged] += (fitted[judged] - mean) / judged.sum()
+    return mean, shares, variance
+
+
+def _trust(judge: Values, human: Values, others: Values) -> float:
     """The weight on the judge, from 0 to 1, that makes the interval narrowest."""
     everywhere = np.concatenate([judge, others])
     if not others.size or np.ptp(everywhere) == 0:

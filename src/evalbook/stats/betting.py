@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from evalbook.stats.intervals import edge
-from evalbook.stats.means import PairedTest, Values, differences
+from evalbook.stats.means import Clusters, PairedTest, Values, by_cluster, differences
+from evalbook.stats.tests import least_p
 
 # Small stakes find small gaps and large stakes find large ones soon. Wealth is their average.
 STAKES = (0.05, 0.1, 0.2, 0.4, 0.8)
@@ -35,20 +36,31 @@ class Wealth(NamedTuple):
         return Wealth(self.goal, held, sum(held) / len(held) >= self.goal)
 
 
-def sequential_test(baseline: Values, candidate: Values, span: float, alpha: float) -> PairedTest:
-    """The betting test and its confidence sequence, for scores in a range as wide as `span`."""
+def sequential_test(
+    baseline: Values,
+    candidate: Values,
+    span: float,
+    alpha: float,
+    clusters: Clusters = None,
+    largest: int = 1,
+) -> PairedTest:
+    """The betting test and its confidence sequence, for scores in a range as wide as `span`.
+
+    A cluster is one bet, in proportion to its size against the `largest`.
+    """
     each = differences(baseline, candidate)
-    scaled, mean = each / span, float(each.mean())
+    (sums, sizes), mean = by_cluster(each, clusters), float(each.mean())
+    scaled, shares = sums / span / largest, sizes / largest
     p_value = min(1.0, 2 * math.exp(-_peak_log_wealth(scaled if mean > 0 else -scaled)))
-    ends = _lowest_mean(scaled, alpha) * span, -_lowest_mean(-scaled, alpha) * span
-    differing = int(np.count_nonzero(each))
-    return PairedTest(mean, (min(ends), max(ends)), p_value, 0.0, each.size, differing, "betting")
+    ends = [sign * span * _lowest_mean(sign * scaled, shares, alpha) for sign in (1, -1)]
+    least = least_p(int(np.count_nonzero(sums)))
+    return PairedTest(mean, (min(ends), max(ends)), p_value, 0.0, sums.size, least, "betting")
 
 
-def _lowest_mean(scaled: Values, alpha: float) -> float:
+def _lowest_mean(scaled: Values, shares: Values, alpha: float) -> float:
     def stands(mean: float) -> bool:
         # The divisor keeps every loss within the stake.
-        return _peak_log_wealth((scaled - mean) / (1 + mean)) < math.log(2 / alpha)
+        return _peak_log_wealth((scaled - shares * mean) / (1 + mean)) < math.log(2 / alpha)
 
     return edge(stands, 1, -1)
 

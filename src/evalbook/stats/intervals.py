@@ -26,7 +26,7 @@ def wilson(successes: float, n: int, alpha: float = 0.05) -> Interval:
     return low, high
 
 
-def student(mean: float, standard_error: float, freedom: int, alpha: float = 0.05) -> Interval:
+def student(mean: float, standard_error: float, freedom: float, alpha: float = 0.05) -> Interval:
     from scipy.special import stdtrit
 
     reach = float(stdtrit(freedom, 1 - alpha / 2)) * standard_error

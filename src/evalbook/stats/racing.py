@@ -21,16 +21,19 @@ class Race:
         # By stake, then by the system that is bet on, then by the one that is bet against.
         self._wealth = np.tile(1 - np.eye(systems), (len(STAKES), 1, 1))
 
-    def count(self, with_failures: Values, without_failures: Values) -> list[tuple[int, int]]:
+    def count(
+        self, with_failures: Values, without_failures: Values, largest: int
+    ) -> list[tuple[int, int]]:
         """Bet on one example or cluster. Returns each system that is dropped, and who beat it.
 
         Both have a row for each system and a column for each example, with NaN for no score. A
-        system's failures count against its challenges, but never towards its own defeat.
+        system's failures count against its challenges, but never towards its own defeat. A cluster
+        weighs by its size against the `largest`, as it does in the mean that ranks them.
         """
         gaps = with_failures[:, None] - without_failures[None, :]
         known = ~np.isnan(gaps) & (self.live[:, None] & self.live)[:, :, None]
         leads = np.where(known, gaps - self._margin, 0).sum(axis=2)
-        bets = leads / np.maximum(known.sum(axis=2), 1) / (1 + self._margin)
+        bets = leads / largest / (1 + self._margin)
         self._wealth *= 1 + self._stakes * bets
         wealth = self._wealth.mean(axis=0)
         against, dropped = wealth.sum(axis=0) * self.live, []

@@ -51,6 +51,10 @@ def swap_test(
     return max((1 + as_large) / (1 + swaps), least_p(differing))
 
 
+def resamples_for(alpha: float) -> int:
+    return min(_MOST_SWAPS, max(_RESAMPLES, math.ceil(10 / alpha)))
+
+
 def bootstrap(
     estimate: Callable[[Numbers], float], clusters: Numbers, alpha: float
 ) -> tuple[Interval | None, float]:
@@ -71,7 +75,7 @@ def bootstrap(
             np.repeat(starts[drawn] + sizes[drawn] - ends, sizes[drawn]) + np.arange(ends[-1])
         ]
 
-    count = min(_MOST_SWAPS, max(_RESAMPLES, math.ceil(10 / alpha)))
+    count = resamples_for(alpha)
     draws = np.array([estimate(resample()) for _ in range(count)])
     draws = draws[~np.isnan(draws)]
     if 2 * draws.size < count or np.ptp(draws) <= ROUNDING * np.abs(draws).max():

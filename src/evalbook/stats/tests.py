@@ -1,5 +1,6 @@
 """Significance tests for paired scores, and the correction for making several."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -12,11 +13,16 @@ def sign_test(improved: int, regressed: int) -> float:
     return min(1.0, 2 * float(bdtr(min(improved, regressed), improved + regressed, 0.5)))
 
 
-def t_test(mean: float, standard_error: float, freedom: int) -> float:
+def t_test(mean: float, standard_error: float, freedom: float) -> float:
     """The two-sided p-value of a mean against 0."""
     from scipy.special import stdtr
 
     return 2 * float(stdtr(freedom, -abs(mean) / standard_error))
+
+
+def z_test(value: float, standard_error: float) -> float:
+    """The two-sided p-value of a normal value against 0."""
+    return math.erfc(abs(value) / standard_error / math.sqrt(2)) if standard_error else 1.0
 
 
 def least_p(differing: int) -> float:

@@ -7,7 +7,7 @@ from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.explanation import EXAMPLES_SHOWN, Explanation, explain, subject_in
 from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import load_results
-from evalbook.analysis.summary import Outlines, Summary, summarise
+from evalbook.analysis.summary import Summary, summarise
 from evalbook.report.explanation import explanation_of
 from evalbook.report.html import comparison, experiment, ranking
 from evalbook.report.html.comparison import Listing, Place
@@ -45,7 +45,7 @@ def comparison_report(found: Comparison) -> bytes:
 def experiment_report(stored: Stored) -> bytes:
     store, record = stored
     results = load_results(store, record)
-    context = experiment.overview(summarise(results, Outlines(store, record.selection))) | {
+    context = experiment.overview(summarise(results)) | {
         "record": record,
         "explained": _explained(explain(subject_in(results))),
         "distributions": experiment.distributions(results),

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalbook.analysis.groups import Outlines
 from evalbook.analysis.lineup import Lineup
 from evalbook.analysis.metrics import COST, LATENCY
 from evalbook.analysis.ranking import Entry, Ranking, lineup_of, rows_of
-from evalbook.analysis.summary import Outlines
 from evalbook.records import Example
 from evalbook.report import ranking as wording
 from evalbook.report.comparison_words import amount, amounts
@@ -104,10 +104,9 @@ def score_table(
 
 def _examples(lineup: Lineup, columns: list[int]) -> list[Example]:
     fullest = int((lineup.ordinals >= 0).sum(axis=1).argmax())
-    store, selection = lineup.results[fullest].store, lineup.results[fullest].record.selection
-    outlines = Outlines(store, selection)
+    outlines = Outlines(lineup.results[fullest].store, lineup.results[fullest].record)
     ids = [outlines.rows[lineup.ordinals[fullest, column]].id for column in columns]
-    found = examples_by_id(store, selection, ids)
+    found = examples_by_id(outlines.store, outlines.selection, ids)
     return [found[each].to_example() for each in ids]
 
 

@@ -14,7 +14,7 @@ from evalbook.analysis.explanation import Depth, Explanation, explain
 from evalbook.analysis.labelling import Sample, sample_for
 from evalbook.analysis.metrics import default_metrics
 from evalbook.analysis.results import Results, load_results
-from evalbook.analysis.summary import Outlines, Summary, summarise
+from evalbook.analysis.summary import Summary, summarise
 from evalbook.api.deciding import compare_stored
 from evalbook.api.summary_metrics import subject_for
 from evalbook.jsonable import canonical, decode
@@ -67,7 +67,7 @@ class AnalysisCache:
         return sample_for(results, None if judge is None else results.metrics[judge])
 
     def _summary(self, record: ExperimentRecord, by: str | None, /) -> Summary:
-        return summarise(self.results(record), Outlines(self._store, record.selection), by)
+        return summarise(self.results(record), by)
 
     def _comparison(
         self,

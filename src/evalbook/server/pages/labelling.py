@@ -11,7 +11,7 @@ import numpy as np
 from fastapi import Form, Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.analysis.agreement import agreement_between
+from evalbook.analysis.agreement import agreement_between, as_judged
 from evalbook.analysis.labelling import Answers, Choice, Sample
 from evalbook.analysis.people import People, load_people
 from evalbook.analysis.results import Results, ScoreGrid
@@ -80,7 +80,7 @@ def labels(visit: Visiting, reference: str) -> Response:
     task, annotator = _read_task(visit, reference), _annotator(visit)
     record, order = task.record, task.sample.order
     # Even a total over other runs could give away what somebody said of the next one.
-    people = load_people(visit.store, record, task.name).on_runs_of(annotator)
+    people = _people(visit, task).on_runs_of(annotator)
     own = people.only(annotator)
     done = own.grid().scored.ravel()[order]
     first_open = int(np.append(done, False).argmin()) + 1
@@ -113,7 +113,7 @@ def labels(visit: Visiting, reference: str) -> Response:
 @router.get("/experiments/{reference}/people")
 def everyones_labels(visit: Visiting, reference: str) -> Response:
     task = _read_task(visit, reference)
-    record, people = task.record, load_people(visit.store, task.record, task.name)
+    record, people = task.record, _people(visit, task)
     disputed = people.disputed
     pager = visit.pager(_DISPUTES_PER_PAGE).of(len(disputed))
     cells = [
@@ -175,6 +175,11 @@ def set_annotator(visit: Visiting, annotator: Field = "", back: Field = "") -> R
 
 def _annotator(visit: Visit) -> str | None:
     return caller().name or unquote(visit.request.cookies.get(_NAME_COOKIE, "")) or None
+
+
+def _people(visit: Visit, task: Task) -> People:
+    people = load_people(visit.store, task.record, task.name)
+    return people if task.judge is None else as_judged(people, task.results.metrics[task.judge])
 
 
 def _against_judge(task: Task, people: People) -> dict[str, object]:

@@ -30,7 +30,7 @@ from evalbook.rows.results import EvaluationRow, RunRow, SpanRow
 from evalbook.rows.tags import TagRow
 from evalbook.rows.traces import TraceRow
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData()
 
