@@ -91,7 +91,7 @@ _MATH = regex.compile(
 )
 _MARK = regex.compile(
     rf"""{ANSWER_WORD} {LEADS_TO} (?! (?:not|n't)\b | 1[.)][ ].*\n+2[.)][ ] )
-    | \#{{4}} [ ]* (?= [^\p{{L}}\n]+ (?: [ ]\p{{Ll}}+ )? \.? [ \r]* (?:\n|$) )  # Not a heading.""",
+    | \#{{4}} [ ]* (?= [^\p{{L}}\n]{{1,40}} (?:[ ]\p{{Ll}}+)? \.?[ \r]* (?:\n|$) )  # No heading.""",
     regex.VERBOSE,
 )
 # A statement ends with its sentence, or where a remark on its number begins.

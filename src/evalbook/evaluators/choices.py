@@ -1,6 +1,7 @@
 """Reads which of several options a reply settles on."""
 
 import string
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -21,18 +22,21 @@ Options: TypeAlias = dict[str, str]
 
 _LETTERS = string.ascii_uppercase
 _USUAL_KEYS = ("choices", "options")
+_MAX_MARKS = 200  # A model that is caught in a loop writes thousands.
 _MAX_READ = 1000  # Characters after a mark.
 
 _LATEX = regex.compile(r"\\(?:text|math)[a-z]*\s*\{([^{}]*)\}|\\[()\[\]]|\$")
 _MARK = regex.compile(
     rf"""(?: {ANSWER_WORD} (?i: [ ] (?:choice|option|letter|here|to[ ]th\w+[ ]question) )?
         | (?i: \b (?:correct|best|right|final|my) [ ] (?:choice|option|letter|one) )
+        | (?i: \bmost [ ] (?:appropriate|accurate|likely|suitable) [ ] (?:choice|option) )
     ) {LEADS_TO}
     | \\boxed\s*\{{ | [选選][择擇]?
     | (?i: \bI (?:'d|'ll|[ ]would|[ ]will)? [ ] (?:choose|pick|select|go[ ]with) :? \s* )
     | (?i: ^ (?:I[ ]think[ ])? it (?:'s|[ ]is) [ ] )
     | (?<! (?:[A-Z]\)?,|\b(?i:and|n?or|if|whether)) [ ] \(? ) (?<![\w'])
-      (?= \(?[A-Z]\)? [ ]is[ ] (?: (?:correct|right)[.,!\n] | correct$
+      (?= \(?[A-Z] (?: \)? | [.):][ ][^\n.]{{1,100}}? ) [ ]is[ ]
+        (?: (?:correct|right)[.,!\n] | correct$
         | the[ ](?:(?:correct|right|best)[ ](?:answer|option|choice|one)|answer)\b ) )""",
     regex.VERBOSE,
 )
@@ -51,6 +55,9 @@ _LABELLED = regex.compile(
     r"(?m)^[-#> ]*(?i:option )?[(\[]?([A-Z]|[a-z](?=\)))(?:[)\]]|[.:](?!\w)| -| *$)(.*)"
 )
 _CONCLUDES = regex.compile(r"(?:\b(?:is|are|be)|'s|:) +(?:(?:an?|the) )?")
+_SUPPOSES = regex.compile(
+    r"answer would(?<=\bIf [^.\n]{1,200})|(?<=\b(?i:other|if|whether) (?:the )?)"
+)
 _REJECTS = regex.compile(r"\W*(?:is )?(?:incorrect|not|wrong)\b")
 _DENIAL = regex.compile(r"(?i)\b(?:not|wrong|incorrect|neither|unless|if|whether)\b|n't|\?")
 
@@ -169,7 +176,9 @@ def _settled_on(reply: str, options: Options) -> list[str]:
 def _statements(reply: str, options: Options) -> Iterator[list[str]]:
     """From the clearest to the faintest. Of those that are marked, the last comes first."""
     yield _alone(reply, options)
-    for mark in reversed(list(_MARK.finditer(reply))):
+    for mark in reversed(deque(_MARK.finditer(reply), _MAX_MARKS)):
+        if _SUPPOSES.match(reply, mark.start()):
+            continue
         rest = reply[mark.end() : mark.end() + _MAX_READ]
         line = rest.partition("\n")[0]
         # "Answer:" may also head a review of every option.
