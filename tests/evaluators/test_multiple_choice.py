@@ -37,6 +37,7 @@ def chosen(reply, choices=None, letters="ABCDI"):
         "<think>The answer is A.</think>B",
         "The answer is A.</think>\n\nB",
         "## Final Answer\nB",
+        "Answer - B",
         "Thus, **B. A mask** is the correct answer.",
         "The most appropriate option is B. It fits.",
         "The answer is B. If it were about eyes, the answer would be A.",

@@ -89,9 +89,10 @@ _BOX = regex.compile(rf"\\(?:boxed|fbox)\s*(?:({_GROUP})|(?<=\s)([^\s$]+))")
 _MATH = regex.compile(
     r"(?:\\[a-zA-Z]+|(?<![\p{L}'])[a-zA-Z](?![\p{L}'])|\.(?=\d|\\)|[-+*/^_(){}\[\],; π√∞±×·\d²³])+"
 )
+# "#### 41" is GSM8K's mark, and "#### 2 Result" a heading. "1." may begin a list of steps.
 _MARK = regex.compile(
     rf"""{ANSWER_WORD} {LEADS_TO} (?! (?:not|n't)\b | 1[.)][ ].*\n+2[.)][ ] )
-    | \#{{4}} [ ]* (?= [^\p{{L}}\n]{{1,40}} (?:[ ]\p{{Ll}}+)? \.?[ \r]* (?:\n|$) )  # No heading.""",
+    | \#{{4}} [ ]* (?= [^\p{{L}}\n]{{1,40}} (?:[ ]\p{{Ll}}+)? \.?[ \r]* (?:\n|$) )""",
     regex.VERBOSE,
 )
 # A statement ends with its sentence, or where a remark on its number begins.

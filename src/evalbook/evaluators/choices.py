@@ -30,7 +30,7 @@ _MARK = regex.compile(
     rf"""(?: {ANSWER_WORD} (?i: [ ] (?:choice|option|letter|here|to[ ]th\w+[ ]question) )?
         | (?i: \b (?:correct|best|right|final|my) [ ] (?:choice|option|letter|one) )
         | (?i: \bmost [ ] (?:appropriate|accurate|likely|suitable) [ ] (?:choice|option) )
-    ) {LEADS_TO}
+    ) (?: {LEADS_TO} | [ ]-[ ] )
     | \\boxed\s*\{{ | [选選][择擇]?
     | (?i: \bI (?:'d|'ll|[ ]would|[ ]will)? [ ] (?:choose|pick|select|go[ ]with) :? \s* )
     | (?i: ^ (?:I[ ]think[ ])? it (?:'s|[ ]is) [ ] )
