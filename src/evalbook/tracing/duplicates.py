@@ -71,6 +71,7 @@ def grouped_by_call(
         fitting = [
             call
             for call in unfinished
+            if call[0].name != new.name or call[0].span_id in above  # For speed alone.
             if all(each.span_id in above or new.repeats(each) for each in call)
         ]
         if fitting:
