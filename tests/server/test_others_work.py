@@ -99,3 +99,32 @@ def test_a_copy_names_the_tags_that_it_leaves(cli):
     assert f"evalbook experiments tag {experiment.id} production --client" in said
     eb.tag_experiment(experiment.id, "production", client="b.db")
     assert json.loads(cli("copy", experiment.id, "b.db", "--json").stdout)["tags_left"] == []
+
+
+@pytest.mark.parametrize("how", ["scoring again", "Phoenix's route", "a copy"])
+def test_an_experiment_shows_who_replaced_its_scores(team, cli, how):
+    def rescored():
+        shown = cli("experiments", "show", baseline.id, "--client", team(), "--json").stdout
+        return [(each["evaluator"], each["by"]) for each in json.loads(shown)["rescored"]]
+
+    baseline = eb.tag_experiment(run(numbers(2), double, [correct], client=team("first")), "main")
+    url, edited = team("second"), {"correct": lambda output: False}
+    eb.evaluate_experiment(baseline.id, {"new": lambda output: 1}, client=url, progress=False)
+    assert rescored() == []
+    url = team("second")
+    if how == "scoring again":
+        eb.evaluate_experiment(baseline.id, edited, client=url, progress=False)
+    elif how == "a copy":
+        cli("copy", baseline.id, "store.db", "--client", url)
+        eb.evaluate_experiment(baseline.id, edited, progress=False)
+        cli("copy", baseline.id, url)
+    else:
+        for each in eb.get_experiment(baseline.id, client=url).runs.values():
+            post(team, "second", each, "correct", "CODE").raise_for_status()
+    eb.resume_experiment(baseline.id, double, client=team("first"), progress=False)
+    assert rescored() == [("correct", "second")]
+    shown = cli("experiments", "show", "@main", "--client", team()).stdout
+    assert "second replaced scores of 'correct' on " in shown
+    key = {"authorization": f"Bearer {team.keys['first']}"}
+    page = httpx.get(f"{url}/experiments/{baseline.id}", headers=key).text
+    assert "replaced by <bdi>second</bdi>" in page

@@ -1,6 +1,6 @@
 """`evalbook experiments`."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from evalbook.api.deciding import locate
 from evalbook.api.experiments import (
     Experiment,
     delete_experiment,
+    find_experiment,
     get_experiment,
     get_experiment_runs,
     list_experiments,
@@ -35,6 +36,7 @@ from evalbook.records import ExperimentInfo, Run, Usage
 from evalbook.report import words
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import table, text
+from evalbook.rows.clock import to_datetime
 from evalbook.rows.tags import spelt
 
 _MAX_COLUMNS = 6
@@ -140,6 +142,10 @@ def show_(
     found = get_experiment(experiment, client=client)
     summary, runs = found.summary(), get_experiment_runs(found, **which)
     explanation = None if explain is None else found.explain(explain or None)
+    rescored = [
+        asdict(each) | {"at": to_datetime(each.at)}
+        for each in find_experiment(found, None)[1].rescored
+    ]
     if html:
         from evalbook.report.html.documents import experiment_report
 
@@ -147,9 +153,14 @@ def show_(
         say(f"Wrote {html}.")
     if as_json:
         explained = {"explanation": explanation.to_dict()} if explanation else {}
-        show_json(experiment_json(found, summary) | {"runs": runs} | explained)
+        show_json(
+            experiment_json(found, summary) | {"runs": runs, "rescored": rescored} | explained
+        )
         return
     show(show_summary(summary), text(_origin(found), "dim"))
+    for each in rescored:
+        when = f"{each['at']:%Y-%m-%d %H:%M} UTC"
+        show(text(f"{each['by']} replaced scores of {each['evaluator']!r} on {when}."))
     if runs:
         show("", table(("run", "output or error", "scores"), map(_run_row, runs)))
     if explanation:

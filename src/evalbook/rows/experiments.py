@@ -52,6 +52,15 @@ class EvaluatorRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class Rescored:
+    """The last time that a named key replaced scores of an evaluator."""
+
+    evaluator: str
+    by: str
+    at: int
+
+
+@dataclass(frozen=True, slots=True)
 class Total:
     """One result of a summary evaluator."""
 
@@ -155,6 +164,8 @@ class ExperimentRecord:
     sweep: Membership | None = None
     imported: Imported | None = None
     evaluators: dict[str, EvaluatorRecord] = field(default_factory=dict)
+    rescored: list[Rescored] = field(default_factory=list)
+    """Oldest first."""
     totals: dict[str, Total] = field(default_factory=dict)
     summary_locations: dict[str, str] = field(default_factory=dict)
     """Where the command line loaded each summary evaluator from."""

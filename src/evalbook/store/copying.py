@@ -68,6 +68,7 @@ def copy_experiment(source: Store, target: Store, record: ExperimentRecord) -> C
     copy = _without_owner(replace(record, selection=selection))
     if present := experiment_by_id(target, record.id):  # Each store keeps its own name for it.
         copy = replace(copy, name=present.name, description=present.description)
+        copy = replace(copy, rescored=present.rescored)
     # Until its last row is there, the copy must not pass for finished.
     unfinished = replace(copy, status=ExperimentStatus.INTERRUPTED, stop_reason=None)
     created_by = present.created_by if present else target.add_experiment(unfinished)

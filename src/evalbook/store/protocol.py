@@ -131,6 +131,7 @@ class Store(Protocol):
         """Replace the record, but only if its stored owner has this token or is the record's.
 
         Its name, description and `created_by` are kept, as are fields unknown to this release.
+        The store itself keeps `rescored` up to date.
         """
 
     def experiments(

@@ -1,5 +1,6 @@
 """The SQL store's experiment records."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from evalbook.errors import NotFoundError, UsageError
 from evalbook.jsonable import decode, encode
 from evalbook.records import ExperimentStatus
 from evalbook.rows.clock import now
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, Rescored
 from evalbook.rows.tags import TagRow, read_tag, spelt
 from evalbook.store.callers import author
 from evalbook.store.liveness import is_silent, status_of
@@ -43,7 +44,8 @@ class SqlExperiments:
                 return False
             old = _record(stored.document)
             record = replace(record, name=old.name, description=old.description)
-            columns = _columns(replace(record, created_by=old.created_by))
+            rescored = _rescored(old, _revised(old, record))
+            columns = _columns(replace(record, created_by=old.created_by, rescored=rescored))
             known = msgspec.to_builtins(old)
             document = _with_unknown(decode(columns["document"]), decode(stored.document), known)
             columns["document"] = encode(document)
@@ -118,6 +120,30 @@ class SqlExperiments:
                 for tag in record.tags:
                     note_change(connection, record, tag, removed=True)
             connection.execute(experiments.delete().where(experiments.c.id == experiment_id))
+
+
+def note_rescoring(connection: Connection, experiment_id: str, evaluators: Collection[str]) -> None:
+    this = experiments.c.id == experiment_id
+    stored = connection.execute(select(experiments.c.document).where(this)).scalar_one()
+    rescored = msgspec.to_builtins(_rescored(_record(stored), evaluators))
+    document = encode(decode(stored) | {"rescored": rescored})
+    connection.execute(experiments.update().where(this).values(document=document))
+
+
+def _revised(old: ExperimentRecord, new: ExperimentRecord) -> list[str]:
+    return [
+        name
+        for name, each in old.evaluators.items()
+        if new.evaluators.get(name, each).revision != each.revision
+    ]
+
+
+def _rescored(record: ExperimentRecord, evaluators: Collection[str]) -> list[Rescored]:
+    """The record's list, with the caller's latest replacement of each of these at its end."""
+    if (name := author()) is None:
+        return record.rescored
+    kept = [each for each in record.rescored if each.by != name or each.evaluator not in evaluators]
+    return kept + [Rescored(evaluator, name, now()) for evaluator in sorted(evaluators)]
 
 
 def _read(connection: Connection, *conditions: Any) -> list[ExperimentRecord]:

@@ -29,12 +29,14 @@ from evalbook.rows.results import (
 )
 from evalbook.store.attachments import sending
 from evalbook.store.callers import caller
+from evalbook.store.paging import chunks
 from evalbook.store.protocol import PAGE_ROWS, RunQuery
 from evalbook.store.sql import labels
 from evalbook.store.sql.attachments import SqlAttachments, note_uses
 from evalbook.store.sql.columns import SqlColumns
 from evalbook.store.sql.current import is_current
 from evalbook.store.sql.database import read_page
+from evalbook.store.sql.experiments import note_rescoring
 from evalbook.store.sql.tables import (
     evaluations,
     experiment_attachments,
@@ -73,7 +75,7 @@ class SqlResults(SqlAttachments, SqlColumns):
             scores: list[EvaluationRow] = []
             for batch in batches:
                 if batch.evaluations and not batch.token:  # The engine checks names as it plans.
-                    labels.posted_scores(connection, batch)
+                    _note_replaced(connection, batch, labels.posted_scores(connection, batch))
                 _remove_superseded(connection, batch)
                 used = digests_in(run.output for run in batch.runs)
                 note_uses(connection, experiment_attachments, batch.experiment_id, used)
@@ -182,6 +184,22 @@ def _note_writes(connection: Connection, batches: list[Batch]) -> None:
 def _is_work(batch: Batch) -> bool:
     """Without an owner, the results that clients post count as heartbeats. Labels do not."""
     return bool(batch.token or batch.runs or any(row.kind != "HUMAN" for row in batch.evaluations))
+
+
+def _note_replaced(connection: Connection, batch: Batch, scores: list[EvaluationRow]) -> None:
+    """Record it if a named key posts other scores in the place of stored ones."""
+    if not caller().name:
+        return
+    posted = {(row.ordinal, row.repetition, row.name): (row.score, row.label) for row in scores}
+    query, changed = select(evaluations).where(_of(evaluations, batch.experiment_id)), set()
+    for ordinals in chunks({row.ordinal for row in scores}):
+        stored = connection.execute(query.where(evaluations.c.ordinal.in_(ordinals)))
+        for row in map(EvaluationRow._make, stored):
+            old, new = (row.score, row.label), posted.get((row.ordinal, row.repetition, row.name))
+            if row.has_answer and new not in (None, old):
+                changed.add(row.evaluator)
+    if changed:
+        note_rescoring(connection, batch.experiment_id, changed)
 
 
 def _remove_superseded(connection: Connection, batch: Batch) -> None:
