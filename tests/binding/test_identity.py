@@ -1,4 +1,4 @@
-"""Built-in evaluators keep the fingerprints that stored experiments hold."""
+"""Built-in evaluators are known by their settings and their version, in any release."""
 
 import functools
 import json
@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from evalbook import evaluators as ev
-from evalbook.binding.changes import changed_parts
+from evalbook.binding.changes import changed_parts, corrections
 from evalbook.binding.fingerprint import fingerprint
+from evalbook.binding.identity import identity_of
 from evalbook.rows.experiments import Code
 
 CLIENT = {"api_key": "none", "base_url": "http://127.0.0.1:9"}
@@ -45,9 +46,18 @@ def as_now(evaluator):
 
 
 @pytest.mark.parametrize("name", BUILT_INS)
-def test_a_built_in_is_the_same_code_as_in_the_first_release(name):
-    old, new = as_released(name), as_now(BUILT_INS[name]())
+def test_a_built_in_is_compared_with_the_first_release_by_its_version_alone(name):
+    made = BUILT_INS[name]()
+    old, new, identity = as_released(name), as_now(made), identity_of(made.function)
     assert changed_parts(old, new) == changed_parts(new, old) == []
+    assert corrections(old, new) == ([f"{identity.factory}()"] if identity.version > 1 else [])
+    assert changed_parts(new, as_now(BUILT_INS[name]())) == []
+
+
+def test_a_judges_client_only_says_where_its_model_is():
+    clients = None, openai.OpenAI(**CLIENT), openai.AsyncOpenAI(**CLIENT)
+    first, *others = (as_now(ev.llm_judge(**JUDGE, scale=(1, 5), llm=each)) for each in clients)
+    assert [changed_parts(first, each) for each in others] == [[], []]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +72,7 @@ def test_a_built_in_is_the_same_code_as_in_the_first_release(name):
     ],
 )
 def test_another_setting_or_evaluator_is_still_a_change(name, other):
-    assert changed_parts(as_released(name), as_now(other()))
+    assert changed_parts(as_now(BUILT_INS[name]()), as_now(other()))
 
 
 def test_a_wrapper_of_a_built_in_counts_as_code_of_its_own():

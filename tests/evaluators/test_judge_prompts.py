@@ -2,13 +2,11 @@
 
 import base64
 import json
-from dataclasses import replace
 
 import pytest
 from support import completion, run
 
 import evalbook as eb
-from evalbook.api.client import store_of
 from evalbook.evaluators import PROMPTS, llm_judge
 
 DATA = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 1000
@@ -86,18 +84,3 @@ def test_the_output_leaves_out_only_what_is_shown_apart(model, prompt, output, c
 def test_a_field_beside_the_expected_key_can_be_shown(model):
     prompt, expected = "{output} {expected} {expected[why]}", {"answer": 1, "why": 2}
     assert shown(model, prompt, {"expected_key": "answer"}, output=0, expected=expected) == "0 1 2"
-
-
-@pytest.mark.parametrize(("field", "asked_again"), [("image", 1), ("caption", 0)])
-def test_a_resume_judges_again_what_the_first_release_sent_as_text(model, field, asked_again):
-    model.respond = lambda body: completion(json.dumps({"verdict": "1"}))
-    judge = eb.evaluators.llm_judge(f"{{input[{field}]}} {{output}}", model="m", scale=(1, 5))
-    first = run([{"input": {"image": URL, "caption": "A cat."}}], len, [judge])
-    store = store_of(eb.Client())
-    [record] = store.experiments(first.id)
-    old = record.evaluators["llm_judge"]
-    as_released = {"llm_judge": replace(old, code=replace(old.code, state=None))}
-    store.replace_experiment(replace(record, evaluators=as_released), None)
-    for _ in range(2):
-        eb.resume_experiment(first, len, [judge], progress=False)
-    assert len(model.requests) == 1 + asked_again

@@ -161,7 +161,7 @@ def test_its_experiment_reads_whole_and_goes_on(old_store):
 
     with pytest.raises(eb.UsageError, match="allow_changed"):
         eb.resume_experiment(experiment, abs)
-    assert eb.resume_experiment(experiment, task, [right]).status == "COMPLETED"
+    assert eb.resume_experiment(experiment, task, [right], allow_changed=True).status == "COMPLETED"
 
 
 def test_spans_that_the_first_format_received_become_traces(open_copy):
@@ -181,6 +181,6 @@ def test_what_the_second_format_added_reads_whole(fixture, open_copy, cli):
     labels = {each.annotator: each.result.label for each in again.evaluation_runs}
     assert labels == {None: None, "first": "good", "second": "bad"}
     assert len(eb.get_sweep("echoes").experiments) == 2
-    assert only_run(eb.run_experiment("files", echo, params={"times": 1})).cached_calls == 1
+    assert only_run(eb.run_experiment("files", echo, params={"times": 1})).cached_calls == 0
     assert [trace.output for trace in eb.get_traces("shop")] == ["Ici."]
     assert "editor" in cli("keys", "list").stdout

@@ -48,6 +48,7 @@ async def async_run_experiment(
     baseline: ExperimentLike | None = None,
     stop_early: bool = False,
     reuse: ExperimentLike | None = None,
+    allow_changed: bool = False,
     executor: Any = None,
     cache: CacheMode = True,
     client: ClientLike = None,
@@ -83,6 +84,7 @@ async def async_run_experiment(
         stop_early: Stop once any metric is certainly worse, or all are certainly better.
         reuse: An earlier experiment of the same task. Its runs and scores that still hold are
             taken over, and only the rest are made.
+        allow_changed: Reuse them although the task has changed, or reads what cannot be seen.
         executor: `"processes"`, `"processes=N"`, a Dask client, or a Dask scheduler's address.
         cache: For what is wrapped with `cached`: `False` neither reads nor writes the cache, and
             `"refresh"` only writes it.

@@ -16,6 +16,7 @@ from evalbook.analysis.summary import Summary
 from evalbook.api.client import Client, ScratchClient, cache_location_of, location_of
 from evalbook.api.deciding import compare_stored
 from evalbook.api.experiments import Experiment, described
+from evalbook.binding.changes import before_any_call
 from evalbook.caching.access import PATIENCE_SECONDS, Cache
 from evalbook.engine.entry import run_plans
 from evalbook.engine.options import Options
@@ -101,8 +102,8 @@ def with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan
 
 def _code_hashes(plan: Plan) -> dict[str, str]:
     record = plan.record
-    codes = {name: [each.code.fingerprint] for name, each in record.evaluators.items()}
-    task = {TASK: [record.task.fingerprint, record.params]}
+    codes = {name: [before_any_call(each.code)] for name, each in record.evaluators.items()}
+    task = {TASK: [before_any_call(record.task), record.params]}
     return {step: hash_text(canonical(code)) for step, code in (codes | task).items()}
 
 

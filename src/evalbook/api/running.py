@@ -53,6 +53,7 @@ def run_experiment(
     baseline: ExperimentLike | None = None,
     stop_early: bool = False,
     reuse: ExperimentLike | None = None,
+    allow_changed: bool = False,
     executor: Any = None,
     cache: CacheMode = True,
     client: ClientLike = None,
@@ -91,6 +92,7 @@ def run_experiment(
         stop_early: Stop once any metric is certainly worse, or all are certainly better.
         reuse: An earlier experiment of the same task. Its runs and scores that still hold are
             taken over, and only the rest are made.
+        allow_changed: Reuse them although the task has changed, or reads what cannot be seen.
         executor: `"processes"`, `"processes=N"`, a Dask client, or a Dask scheduler's address.
         cache: For what is wrapped with `cached`: `False` neither reads nor writes the cache, and
             `"refresh"` only writes it.
@@ -132,6 +134,8 @@ def run_experiment(
     with suppress(SeveralTagged):
         if baseline is not None:
             locate(baseline, client, beside=dataset)
+    if allow_changed and reuse is None:
+        raise UsageError("allow_changed is about an experiment to reuse. Pass reuse too.")
     if reuse is not None and stop_early:
         raise UsageError(
             "stop_early needs runs in a random order, and reused ones come first. "
@@ -139,7 +143,8 @@ def run_experiment(
         )
     with suppress(SeveralTagged):
         if reuse is not None:
-            require_reusable(locate(reuse, client, beside=dataset).record, step, params)
+            earlier = locate(reuse, client, beside=dataset)
+            require_reusable(earlier.record, step, params, allow_changed)
 
     staged = stage(dataset, client, record=record and not dry_run, limit=int(dry_run) or None)
     staged = staged.clustered_by(cluster)
@@ -148,7 +153,8 @@ def run_experiment(
     if reuse is not None:
         own = Stored(plan.store, plan.record) if is_tag(reuse) else None
         earlier = locate(reuse, client, beside=dataset, candidate=own)
-        require_reusable(earlier.record, step, params)
+        if doubt := require_reusable(earlier.record, step, params, allow_changed):
+            options.log.warning(f"{doubt} Its runs are reused all the same.")
         plan = plan_reuse(plan, *earlier)
     if baseline is not None:
         candidate = Stored(plan.store, plan.record)
@@ -257,7 +263,7 @@ def evaluate_experiment(
         experiment: The experiment, its id or its name.
         evaluators: They score each output: one, a list, or a dict by metric name.
         dataset: Another version of the examples to score against, as a new experiment. An example
-            whose input has changed is a missing run there.
+            that has changed in anything that the task reads is a missing run there.
         concurrency: How many runs are in flight at once.
         logger: It gets warnings and errors. By default, `logging.getLogger("evalbook")`.
         progress: `False` hides the bar and the summary. By default only a person sees the bar.

@@ -1,29 +1,38 @@
-"""Compares two fingerprints of one task or evaluator, and tells its settings from its state."""
+"""Compares what is remembered of a task or evaluator with another record, or with the present."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import PurePath
 
-from evalbook.binding.fingerprint import digest
+from evalbook.binding.inputs import gather, is_input, present
+from evalbook.binding.parts import LOCAL, NONE, UNSEEN, Part, Parts, is_below, is_blank, unseen_in
+from evalbook.binding.state import State, state_of
 from evalbook.rows.experiments import Code
 
-_NONE = f"constant {digest(('constant', 'None'))}"
-# In format 0001, this stood for any judge or embedding evaluator with a sync client.
-_OLD_WRAPPER = f"function {digest(('function', 'fitted_to.<locals>.blocking'))}"
-_PRIVATE = re.compile(r"(^|\.)_")
+_PRIVATE = re.compile(r"\._\w*$")
+_NOT_EDITS = ("memo", "unseen")
+_OF_LIBRARIES = ("object", "setting")
+
+
+def is_known(code: Code) -> bool:
+    """False of imported results, and of hashes that an earlier scheme made."""
+    return len(code.fingerprint.get("", "").split()) == len(Part._fields)
 
 
 def changed_parts(before: Code, after: Code) -> list[str]:
-    """What was edited, added or removed, such as `constant PROMPT`."""
-    old, new = _comparable(before), _comparable(after)
-    changed = {
-        name: part
-        for name, part in old.items()
-        if part.split()[-1] != new.get(name, part).split()[-1]
-    }
-    # An edited function explains the names that came and went with it.
-    if not any(part.startswith("function") for part in changed.values()):
-        changed |= _lacking(before, after) | _lacking(after, before)
-    return [f"{part.split()[0]} {name}".strip() for name, part in changed.items()]
+    """What was edited, added or removed, such as `constant PROMPT`. Two machines agree on it.
+
+    So locations and the environment do not count, and files count by their contents. Of code that
+    is not known, nothing is known to have changed.
+    """
+    if not (is_known(before) and is_known(after)):
+        return []
+    old, new = _settings(before, after), _settings(after, before)
+    # What a library's objects hold differs between its versions.
+    lone = {name: part for name, part in _lone(old, new).items() if part.portable != LOCAL}
+    lone = {name: part for name, part in lone.items() if part.kind not in _OF_LIBRARIES}
+    return _labels(_differing(old, new, _differ_anywhere), lone) + _changed_files(before, after)
 
 
 def corrections(before: Code, after: Code) -> list[str]:
@@ -32,52 +41,141 @@ def corrections(before: Code, after: Code) -> list[str]:
     return sorted(name for name in old | new if old.get(name) != new.get(name))
 
 
-def without_state(code: Code, now: dict[str, str]) -> Code:
-    """Set apart what has changed while the code ran, such as a counter or a cache."""
-    then = code.fingerprint
-    return _with_state(code, {name for name in then | now if then.get(name) != now.get(name)})
+def edits(stored: Code, current: Code) -> list[str]:
+    """All that is certainly not as it was, with locations, files and variables. Both are known."""
+    old, new = _settings(stored, current), _settings(current, stored)
+    found = _labels(_differing(old, new, lambda a, b: a.exact != b.exact), _lone(old, new))
+    for name, part in _inputs(stored).items():
+        if part.kind not in _NOT_EDITS and Part.of(present(name)).exact != part.exact:
+            found.append(f"{part.kind} {name}")
+    return found
+
+
+def unverified(stored: Code, current: Code) -> list[str]:
+    """The places that may have changed for all that can be seen. Both are known."""
+    then, now = stored.fingerprint, current.fingerprint
+    state, changing = _state_of(current), {*(stored.state or ()), *(current.state or ())}
+    blank = {name for name in changing if name in state.names and is_blank(then.get(name))}
+    found = {*unseen_in(now), *unseen_in(then)}
+    for name, part in (then | now).items():
+        if is_input(name):
+            if part.startswith("memo") and Part.of(present(name)).exact != Part.of(part).exact:
+                found.add(name)
+        elif then.get(name) != now.get(name) and (name in changing or part.startswith("memo")):
+            found.add(name)
+    found -= blank
+    return sorted(name for name in found if not is_below(name, found | blank))
+
+
+def at_start(code: Code) -> Code:
+    """As the code was before this process first ran it."""
+    parts = _state_of(code).rewound(now := code.fingerprint, now)
+    return _with(code, parts, (name for name in parts | now if parts.get(name) != now.get(name)))
+
+
+def as_run(code: Code, before: Parts, after: Parts, inputs: Parts) -> Code:
+    """With what has changed while the code ran, such as a counter, and what its calls have read."""
+    parts = dict(code.fingerprint)
+    gather(parts, inputs)
+    return _with(code, parts, _state_of(code).learn(before, after, before))
 
 
 def continued(stored: Code, current: Code) -> Code:
-    """What to store of code that is resumed unchanged, with all that is known of its state."""
-    unlisted = _comparable(current).keys() - stored.fingerprint.keys()
-    state = unlisted if stored.state is None else set(stored.state)
-    return _with_state(replace(current, location=current.location or stored.location), state)
-
-
-def _with_state(code: Code, found: set[str]) -> Code:
-    state = found.union(code.state or ()) - {""}
-    steady = {name: part for name, part in code.fingerprint.items() if name not in state}
-    return replace(code, fingerprint=steady, state=sorted(state))
-
-
-def _lacking(code: Code, other: Code) -> dict[str, str]:
-    """The parts of `other` that `code` would hold too, if the two were the same."""
-    parts = {
-        name: part for name, part in _comparable(other).items() if name not in code.fingerprint
+    """What to store of code that goes on unchanged, with all that earlier calls have shown."""
+    read = {
+        name: part for name, part in stored.fingerprint.items() if is_input(name) or part == UNSEEN
     }
-    if code.state is None:  # Any part may have been dropped as state, except a plain setting.
-        return {name: part for name, part in parts.items() if part.startswith("setting")}
-    state = tuple(f"{name}{mark}" for name in code.state for mark in ",.")
-    return {
-        name: part
-        for name, part in parts.items()
-        if not f"{name}.".startswith(state)
-        # These are how a client or a cache looks that is made on first use.
-        and part != _NONE
-        and not _PRIVATE.search(name)
-        # Format 0001 also named the inner functions of built-in evaluators.
-        and not (other.state is None and part.startswith("function"))
-    }
+    located = replace(current, location=current.location or stored.location)
+    return _with(located, current.fingerprint | read, stored.state or ())
 
 
-def _comparable(code: Code) -> dict[str, str]:
-    return {
-        name: part
-        for name, part in code.fingerprint.items()
-        if part != _OLD_WRAPPER and not part.startswith("version")
-    }
+def before_any_call(code: Code) -> Parts:
+    """The parts that a new run and a resume of the same code agree on."""
+    parts = code.fingerprint.items()
+    return {name: part for name, part in parts if not is_input(name) and part != UNSEEN}
+
+
+def _with(code: Code, parts: Parts, state: Iterable[str]) -> Code:
+    names = {*state, *(code.state or ())}
+    return replace(code, fingerprint=parts, state=sorted(names))
+
+
+def _state_of(code: Code) -> State:
+    return state_of(code.fingerprint, "step")
+
+
+def _parts(code: Code) -> dict[str, Part]:
+    versions = _versions(code)
+    return {name: Part.of(part) for name, part in code.fingerprint.items() if name not in versions}
+
+
+def _inputs(code: Code) -> dict[str, Part]:
+    return {name: part for name, part in _parts(code).items() if is_input(name)}
 
 
 def _versions(code: Code) -> dict[str, str]:
     return {name: part for name, part in code.fingerprint.items() if part.startswith("version")}
+
+
+def _settings(code: Code, other: Code) -> dict[str, Part]:
+    """The parts that only an edit changes, as far as either side knows."""
+    own, others = _parts(code), _parts(other)
+    state = {*(code.state or ()), *(other.state or ())}
+    for name in own.keys() & others.keys():  # A client that is made on first use.
+        sides = own[name], others[name]
+        if any(each.exact == NONE for each in sides) and any(
+            each.kind in ("object", "unseen") for each in sides
+        ):
+            state.add(name)
+    state.update(name for name, part in (own | others).items() if part.kind in _NOT_EDITS)
+    return {
+        name: part
+        for name, part in own.items()
+        if not (is_input(name) or name in state or is_below(name, state))
+    }
+
+
+def _differing(
+    old: dict[str, Part], new: dict[str, Part], differ: Callable[[Part, Part], bool]
+) -> dict[str, Part]:
+    return {name: part for name, part in old.items() if name in new and differ(part, new[name])}
+
+
+def _differ_anywhere(old: Part, new: Part) -> bool:
+    pythons = [each.portable.rpartition(":")[0] for each in (old, new)]
+    if LOCAL in (old.portable, new.portable) or pythons[0] != pythons[1]:
+        return False
+    return old.portable != new.portable
+
+
+def _lone(old: dict[str, Part], new: dict[str, Part]) -> dict[str, Part]:
+    """What one side lacks, but for private attributes, which come with first use."""
+    lone = {name: part for name, part in (old | new).items() if (name in old) != (name in new)}
+    private = set(filter(_PRIVATE.search, lone))
+    return {
+        name: part
+        for name, part in lone.items()
+        if name not in private and not is_below(name, private)
+    }
+
+
+def _labels(changed: dict[str, Part], lone: dict[str, Part]) -> list[str]:
+    # An edited function explains the names that came and went with it.
+    if not any(part.kind == "function" for part in changed.values()):
+        changed = changed | lone
+    return [
+        f"{part.kind} {name}".strip()
+        for name, part in changed.items()
+        if not is_below(name, changed)
+    ]
+
+
+def _changed_files(before: Code, after: Code) -> list[str]:
+    """One side may have read fewer, on fewer examples. An edit leaves each with one of its own."""
+    old, new = (
+        {part.portable: name for name, part in _inputs(code).items() if part.portable != LOCAL}
+        for code in (before, after)
+    )
+    if old.keys() <= new.keys() or new.keys() <= old.keys():
+        return []
+    return sorted({f"file {PurePath(new[each]).name}" for each in new.keys() - old.keys()})

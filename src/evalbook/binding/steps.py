@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from evalbook.binding.evaluator import Evaluator, EvaluatorLike, read_metric_name, to_evaluator
+from evalbook.binding.parts import Parts
 from evalbook.binding.signature import (
     EVALUATOR_OFFER,
     SUMMARY_OFFER,
@@ -45,6 +46,8 @@ class Step:
     evaluator: Evaluator | None = None
     location: str | None = None
     """`FILE.py:NAME`, when the command line loaded it."""
+    inputs: Parts = field(default_factory=dict, compare=False)
+    """The files and variables that its successful calls have read so far."""
 
     @property
     def title(self) -> str:

@@ -1,4 +1,4 @@
-"""Describes a function's code in a form that comments and formatting do not change."""
+"""Describes a function's code, alike on every Python, and lists the names that it uses."""
 
 import ast
 import copy
@@ -8,17 +8,69 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from types import CodeType
+from typing import NamedTuple
+
+from evalbook.binding.credentials import is_credential
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_INCIDENTAL_FIELDS = ("ctx", "kind", "type_comment")
 
 
-@functools.lru_cache(maxsize=4096)  # Loaded code keeps its description when its file is edited.
-def describe(code: CodeType) -> str:
-    """The normalised source, or the instructions when the loaded code has no source left."""
-    linecache.checkcache(code.co_filename)
-    source = "".join(linecache.getlines(code.co_filename))
-    definition = _find_definition(code, source)
-    return _from_source(definition) if definition else instructions_of(code)
+class Import(NamedTuple):
+    module: str
+    level: int
+    names: tuple[str, ...]
+
+
+class Uses(NamedTuple):
+    paths: list[tuple[str, ...]]
+    """Each global that is read, with the attributes that are then taken of it."""
+    imports: list[Import]
+    names: frozenset[str]
+    """Of all globals and attributes."""
+    texts: frozenset[str]
+
+
+class Source(NamedTuple):
+    text: str
+    """Without comments, formatting, and the function's own name, docstring and annotations."""
+    passed: frozenset[str]
+    """The names that it does more with than call."""
+
+
+def source_of(code: CodeType) -> Source | None:
+    """`None` when the loaded code has no source left."""
+    return _source_of(code, code.co_filename)
+
+
+# Loaded code keeps its description when its file is edited. Code of two files can be equal.
+@functools.lru_cache(maxsize=4096)
+def _source_of(code: CodeType, filename: str) -> Source | None:
+    linecache.checkcache(filename)
+    definition = _find_definition(code, "".join(linecache.getlines(filename)))
+    return _from_source(definition) if definition else None
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_of(code: CodeType) -> Uses:
+    paths: list[list[str]] = []
+    imports, names, texts = set(), set[str](), set[str]()
+    for part in nested_code(code):
+        names.update(part.co_names)
+        texts.update(each for each in part.co_consts if isinstance(each, str))
+        steps = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        path: list[str] = []
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                paths.append(path := [step.argval])
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                path.append(step.argval)
+            else:
+                path = []
+            if step.opname == "IMPORT_NAME":
+                imports.add(Import(step.argval, steps[at - 2].argval, steps[at - 1].argval or ()))
+    ordered = sorted(set(map(tuple, paths)))
+    return Uses(ordered, sorted(imports), frozenset(names), frozenset(texts))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -74,23 +126,52 @@ def _parse(
     return definitions, {code for module in modules for code in nested_code(module)}
 
 
-def _from_source(definition: _Definition) -> str:
+def _from_source(definition: _Definition) -> Source:
     definition = copy.deepcopy(definition)
     if not isinstance(definition, ast.Lambda):
         # A decorator's effect is found by following the objects that it made.
-        definition.name, definition.decorator_list = "_", []
-    for node in ast.walk(definition):
+        definition.name, definition.decorator_list, definition.returns = "_", [], None
+        definition.body = definition.body[ast.get_docstring(definition) is not None :]
+    for node in ast.walk(definition.args):
         if isinstance(node, ast.arg):
             node.annotation = None
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            node.returns = None
-            node.body = node.body[ast.get_docstring(node) is not None :]
-    return ast.unparse(definition)
+    # Defaults count by their values, which may be credentials.
+    definition.args.defaults, definition.args.kw_defaults = [], []
+    nodes = list(ast.walk(definition))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    passed = frozenset(
+        node.id if isinstance(node, ast.Name) else node.attr
+        for node in nodes
+        if isinstance(node, ast.Name | ast.Attribute) and node not in called
+    )
+    return Source(_spelled(definition), passed)
 
 
+def _spelled(node: object, name: str = "") -> str:
+    """`ast.dump` and `ast.unparse` differ between versions of Python."""
+    if isinstance(node, list):
+        return f"[{','.join(map(_spelled, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    if isinstance(node, ast.Constant):
+        is_hidden = isinstance(node.value, str) and is_credential(name, node.value)
+        return "credential" if is_hidden else ascii(node.value)
+    if isinstance(node, ast.JoinedStr):  # Some versions add empty pieces.
+        node.values = [each for each in node.values if getattr(each, "value", None) != ""]
+    name = node.arg or "" if isinstance(node, ast.keyword) else ""
+    fields = (
+        f"{field}={_spelled(value, name)}"
+        for field, value in sorted(ast.iter_fields(node))
+        if field not in _INCIDENTAL_FIELDS and value not in (None, [])
+    )
+    return f"{type(node).__name__}({','.join(fields)})"
+
+
+@functools.lru_cache(maxsize=4096)
 def instructions_of(code: CodeType) -> str:
     lines = []
     for part in nested_code(code):
+        lines.append(repr(part.co_varnames[: part.co_argcount + part.co_kwonlyargcount]))
         instructions = [each for each in dis.get_instructions(part) if each.opname != "NOP"]
         offsets = [each.offset for each in instructions]
         for each in instructions:

@@ -1,14 +1,27 @@
-"""Caches a function by its code, the values that it reads, and its arguments."""
+"""Caches a function by its code, all that it reads, and its arguments.
+
+Which files and variables a call reads is known only afterwards. So one entry lists their names,
+and the result lies under a key that holds their contents.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from evalbook.binding.fingerprint import fingerprint, is_users_object
+from cachetools import LRUCache
+
+from evalbook.binding.fingerprint import Walk, fingerprint
+from evalbook.binding.inputs import WATCH, Watch, file_name, present
+from evalbook.binding.ownership import is_users_object
+from evalbook.binding.parts import UNSEEN, Parts, listed, unseen_in
 from evalbook.binding.signature import is_async, name_of, signature_of
-from evalbook.caching.draws import ENCLOSING, Draws, Enclosing, current_draws, digest, finish
+from evalbook.binding.state import State, state_of
+from evalbook.caching.draws import ENCLOSING, Draw, Draws, Enclosing, current_draws, digest, finish
+from evalbook.caching.redaction import hidden
 from evalbook.errors import DataError
 from evalbook.inlining import from_inlined, inlined
 from evalbook.jsonable import Converter, Json, decode, encode, to_json
@@ -24,10 +37,12 @@ class _Outcome(NamedTuple):
     places: list[str]
     """Of the cached calls that it made, so that equal ones after a replay are new draws."""
     last: list[str]
+    unseen: Sequence[str] = ()
+    """What it read that only its key vouches for."""
 
 
 def cached_function(function: Callable[..., Any], key: Json) -> Callable[..., Any]:
-    # A fingerprint holds these functions' names, and `key` as a value that they close over.
+    # A fingerprint of these functions holds `key`, as a value that they close over.
     cached = _CachedFunction(function)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -45,31 +60,82 @@ def cached_function(function: Callable[..., Any], key: Json) -> Callable[..., An
     return wrapper
 
 
+class _Inputs:
+    """What earlier calls of the same code have read. A later one may have it from memory."""
+
+    def __init__(self) -> None:
+        self._shared: Parts = {}
+        self._by_argument: dict[str, Parts] = {}
+        """A file that an argument names matters only to the calls that name it."""
+
+    def completed(self, found: Parts, arguments: Json) -> Parts:
+        texts = set(_texts_in(arguments))
+        for name, part in found.items():
+            base = PurePath(name).name
+            named = texts & {name, name.removeprefix("./"), base, base.partition(".")[0]}
+            holder = self._by_argument.setdefault(min(named), {}) if named else self._shared
+            holder[name] = part
+        complete = self._shared.copy()
+        for text in texts:
+            complete |= self._by_argument.get(text, {})
+        return complete | found
+
+
+_inputs: LRUCache[str, _Inputs] = LRUCache(256)
+_lock = threading.Lock()
+
+
 class _CachedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.name, self.blocks = function, name_of(function), not is_async(function)
-        # By the key of the entry that lists them: the names of values that the function itself
-        # changes, such as a counter. In a key, they would make every call a miss.
-        self._state: dict[tuple[str, str], frozenset[str]] = {}
+        self._under_way, self._at_rest = 0, Walk()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CachedFunction, (self.function,)  # A worker has state of its own.
+
+    @functools.cached_property
+    def _state(self) -> State:
+        return state_of(fingerprint(self.function), "cached")
 
     async def call(self, draws: Draws, key: Json, arguments: Any, keywords: Any) -> Json:
-        before = fingerprint(self.function)
-        question = {"function": self._title(), "arguments": self._given(arguments, keywords)}
-        draw = draws.begin(question := question | {"key": key}, blocks=self.blocks)
-        state_key = digest(["state", self._title(), before.get("")])
-        state = await self._known_state(draws, state_key)
-        draw.key = digest([draw.place, _steady(before, state)])
-        if found := await draw.find(_Outcome):
-            made_at, outcome = found
-            replay(draws.span, outcome.spans, made_at)
-            draw.within = outcome.places
-            draw.settle(outcome.last)
-            return from_inlined(outcome.result)
-
-        enclosing = Enclosing(draw.place if draw.number else None, draw.within)
-        token = ENCLOSING.set((*draw.enclosing, enclosing))
+        given, before = self._given(arguments, keywords), self._read()
+        with _lock:
+            if not self._under_way:
+                self._at_rest = before
+            self._under_way, at_rest = self._under_way + 1, self._at_rest
         try:
-            with recording(draws.span, self.name) as section:
+            question = {"function": self._title(), "arguments": given, "key": key}
+            draw = draws.begin(question, blocks=self.blocks)
+            code = self._state.rewound(before.parts, at_rest.parts)
+            if self._can_vouch(draws, code, key) and (outcome := await _replayed(draw, code)):
+                return from_inlined(outcome.result)
+            try:
+                outcome, watch = await self._computed(draw, arguments, keywords)
+            finally:
+                after = self._learn(before, at_rest)
+            code = self._state.rewound(before.parts, at_rest.parts)
+        finally:
+            with _lock:
+                self._under_way -= 1
+
+        for name in {*map(file_name, before.files | after.files)} - watch.written:
+            watch.add(name, present(name))
+        with _lock:
+            inputs = _inputs.setdefault(digest(_exact(code)), _Inputs()).completed(
+                watch.found, given
+            )
+        if self._can_vouch(draws, code | inputs, key):
+            await _keep(draw, question, code, inputs, outcome)
+        draw.settle(outcome.last)
+        return from_inlined(outcome.result)
+
+    async def _computed(self, draw: Draw, arguments: Any, keywords: Any) -> tuple[_Outcome, Watch]:
+        enclosing = Enclosing(draw.place if draw.number else None, draw.within)
+        watch = Watch(is_nested=True)
+        watch.hear_threads()
+        tokens = ENCLOSING.set((*draw.enclosing, enclosing)), WATCH.set(watch)
+        try:
+            with recording(draw.draws.span, self.name) as section:
                 value = self.function(*arguments, **keywords)
                 value = value if self.blocks else await value
                 title = f"The result of the cached function {self.name!r}"
@@ -78,16 +144,34 @@ class _CachedFunction:
             draw.give_up()
             raise
         finally:
-            ENCLOSING.reset(token)
+            watch.close()
+            ENCLOSING.reset(tokens[0])
+            WATCH.reset(tokens[1])
+        last = draw.draws.use.last if draw.within else []
+        return _Outcome(decode(result), section.finish(), draw.within, last), watch
 
-        after = fingerprint(self.function)
-        changed = {name for name in before | after if before.get(name) != after.get(name)} - {""}
-        code = _steady(before, await self._learn_state(draws, state_key, changed))
-        draw.key, last = digest([draw.place, code]), draws.use.last if draw.within else []
-        outcome = _Outcome(decode(result), section.finish(), draw.within, last)
-        await draw.keep(question | {"code": code}, outcome)
-        draw.settle(last)
-        return from_inlined(outcome.result)
+    def _read(self) -> Walk:
+        walk = Walk(self._state.log_ids())
+        walk.through(self.function)
+        return walk
+
+    def _learn(self, before: Walk, at_rest: Walk) -> Walk:
+        """What a call changes, such as a counter, would otherwise make every call a miss."""
+        after = self._read()
+        for name in self._state.learn(before.parts, after.parts, at_rest.parts):
+            if name in at_rest.empty:
+                self._state.add_log(at_rest.empty[name])
+        return after
+
+    def _can_vouch(self, draws: Draws, parts: Parts, key: Json) -> bool:
+        if key is not None or not (unseen := unseen_in(parts)):
+            return True
+        draws.use.problem = draws.use.problem or (
+            f"The function {self.name!r} is not cached, since evalbook cannot tell whether "
+            f"{listed(unseen)} has changed. To vouch for it, give cached a key=, and change the "
+            "key whenever that changes."
+        )
+        return False
 
     def _title(self) -> str:
         """The module of the user's own code depends on how it was started."""
@@ -109,20 +193,54 @@ class _CachedFunction:
             raise DataError(f"{about}, and an argument holds NaN or infinity. Pass None instead.")
         return found
 
-    async def _known_state(self, draws: Draws, key: str) -> frozenset[str]:
-        if (place := (draws.cache.location, key)) not in self._state:
-            found = await draws.read(key, frozenset[str], blocks=self.blocks)
-            self._state.setdefault(place, found[1] if found else frozenset())
-        return self._state[place]
 
-    async def _learn_state(self, draws: Draws, key: str, changed: set[str]) -> frozenset[str]:
-        place = draws.cache.location, key
-        state = self._state[place] = self._state[place] | changed
-        if state:  # Every time, since the cache may have been cleared.
-            await draws.write(key, None, sorted(state), blocks=self.blocks)
-        return state
+async def _replayed(draw: Draw, code: Parts) -> _Outcome | None:
+    draws = draw.draws
+    names = await draws.read(_names_key(draw, code), list[str], blocks=draw.blocks)
+    inputs = {name: present(name) for name in (names[1] if names else ())}
+    draw.key = _result_key(draw, code, inputs)
+    if not (found := await draw.find(_Outcome)):
+        return None
+    made_at, outcome = found
+    replay(draws.span, outcome.spans, made_at)
+    if watch := WATCH.get():  # The caller depends on them as if they had been read.
+        for name, part in (inputs | dict.fromkeys(outcome.unseen, UNSEEN)).items():
+            watch.add(name, part)
+    draw.within = outcome.places
+    draw.settle(outcome.last)
+    return outcome
 
 
-def _steady(parts: dict[str, str], state: frozenset[str]) -> dict[str, str]:
-    within = tuple(f"{name}{mark}" for name in state for mark in ",.")
-    return {name: parts[name] for name in sorted(parts) if not f"{name}.".startswith(within)}
+async def _keep(
+    draw: Draw, question: dict[str, Json], code: Parts, inputs: Parts, outcome: _Outcome
+) -> None:
+    unseen = unseen_in(inputs)
+    inputs = {name: part for name, part in inputs.items() if name not in unseen}
+    if inputs or draw.key != _result_key(draw, code, {}):
+        await draw.draws.write(_names_key(draw, code), None, sorted(inputs), blocks=draw.blocks)
+    draw.key = _result_key(draw, code, inputs)
+    # No name tells a password from any other argument, so only hashes are stored.
+    arguments = {name: hidden(value) for name, value in question["arguments"].items()}
+    shown = {"arguments": arguments, "code": _exact(code | inputs)}
+    await draw.keep(question | shown, outcome._replace(unseen=unseen))
+
+
+def _names_key(draw: Draw, code: Parts) -> str:
+    return digest([draw.place, _exact(code), "inputs"])
+
+
+def _result_key(draw: Draw, code: Parts, inputs: Parts) -> str:
+    return digest([draw.place, _exact(code), _exact(inputs)])
+
+
+def _exact(parts: Parts) -> dict[str, str]:
+    words = {name: parts[name].split() for name in sorted(parts)}
+    return {name: f"{each[0]} {each[-1]}" for name, each in words.items()}
+
+
+def _texts_in(value: Json) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(each)
+    else:
+        yield str(value)

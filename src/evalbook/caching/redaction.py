@@ -23,18 +23,18 @@ def redacted(value: Json) -> Json:
     if not isinstance(value, str):
         return value
     if len(value) > _MAX_CHARACTERS:
-        return f"{value[:_MAX_CHARACTERS]}… {_hidden(value)}"
+        return f"{value[:_MAX_CHARACTERS]}… {hidden(value)}"
     if (url := _URL_SECRETS.match(value)) and value != url[1] + url[2]:
-        return f"{url[1]}{url[2]} {_hidden(value)}"
+        return f"{url[1]}{url[2]} {hidden(value)}"
     return value
 
 
 def _redacted_field(name: str, value: Json) -> Json:
     if name == "headers" and isinstance(value, dict):  # Any header may hold a credential.
-        return {header: _hidden(each) for header, each in value.items()}
-    return _hidden(value) if value and SECRET_NAME.search(name) else redacted(value)
+        return {header: hidden(each) for header, each in value.items()}
+    return hidden(value) if value and SECRET_NAME.search(name) else redacted(value)
 
 
-def _hidden(value: Json) -> str:
+def hidden(value: Json) -> str:
     """Enough to show that two values differ, and too little to confirm a guess."""
     return f"(hidden {hash_text(encode(value))[:4]})"

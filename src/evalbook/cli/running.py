@@ -112,6 +112,7 @@ new_run_options = options(
 @click.option(
     "--reuse", metavar="EXPERIMENT", help="Take over its runs and scores that still hold."
 )
+@click.option("--allow-changed", is_flag=True, help="Reuse although the task may have changed.")
 @engine_options
 def run(as_json: bool, **arguments: Any) -> None:
     """Run a task on every example of a dataset, and score its outputs."""

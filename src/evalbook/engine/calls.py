@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import PurePath
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -13,6 +14,8 @@ from opentelemetry import context
 from evalbook.attachments.attachment import Attachment
 from evalbook.attachments.nested import attachments_in
 from evalbook.attachments.references import MARK
+from evalbook.binding.inputs import WATCH, Watch, gather, start_watching
+from evalbook.binding.parts import Parts
 from evalbook.binding.returns import Result, read_results
 from evalbook.binding.steps import Step
 from evalbook.caching.access import Cache
@@ -82,6 +85,8 @@ class Attempt(Struct, gc=False):
     spans_unseen: bool = False
     """They were made in a process that has no provider of the user's."""
     cache_use: CacheUse | None = None
+    inputs: Parts | None = None
+    """The files and variables that it read, if it succeeded."""
     first_output_time: int | None = None
     attachments: tuple[Attachment, ...] = ()
     """Those in the output. Their bytes are at hand only while they are held."""
@@ -95,6 +100,7 @@ class Call:
     _pending: Awaitable[Any] | None = None
     _draws: Draws | None = None
     _stream: Stream | None = None
+    _watch: Watch | None = None
 
     def __init__(
         self,
@@ -135,6 +141,7 @@ class Call:
         try:
             if self._pending is not None:
                 CALLER.set(self)
+                WATCH.set(self._watch)
             value = await (self._invoke() if self._pending is None else self._pending)
             while type(value) not in _PLAIN_TYPES and inspect.isawaitable(value):
                 value = await value
@@ -172,6 +179,11 @@ class Call:
 
     def _invoke(self) -> Any:
         CALLER.set(self)
+        start_watching()
+        WATCH.set(watch := Watch())
+        self._watch = watch
+        if not self.step.evaluator:
+            watch.hear_threads()
         self.start_clock()
         return self.step.binding.call(self.step.function, self._value_of)
 
@@ -187,9 +199,18 @@ class Call:
             if converter.saw_attachment:
                 attempt.attachments = tuple(attachments_in(output))
             attempt.saw_nonfinite = converter.saw_nonfinite
+        if self._watch and self._watch.found:
+            attempt.inputs = self._watch.steady()
+            if evaluator:  # A file that the output names is what is being scored.
+                named = (n for n in attempt.inputs if PurePath(n).name in self.subject.output)
+                for name in list(named):
+                    del attempt.inputs[name]
+            gather(self.step.inputs, attempt.inputs)
         return attempt
 
     def _ended(self) -> Attempt:
+        if self._watch:
+            self._watch.close()
         start_time = self._start_time
         end_time = start_time + (time.perf_counter_ns() - self._clock) // 1000
         spans = self._span.close(self.subject.root_span_id, start_time, end_time)

@@ -1,10 +1,12 @@
 """Holds an experiment for one process, and records how it ended."""
 
 import contextlib
+import time
 from dataclasses import replace
 
-from evalbook.binding.changes import without_state
+from evalbook.binding.changes import as_run
 from evalbook.binding.fingerprint import fingerprint
+from evalbook.binding.inputs import was_made_since
 from evalbook.binding.steps import Step
 from evalbook.engine.plans import Plan, already_running
 from evalbook.engine.runtime.stop import Reason
@@ -17,6 +19,8 @@ class Lease:
     def __init__(self, plan: Plan, owner: Owner, prices: Prices | None) -> None:
         located = {step.name: step.location for step in plan.summary_evaluators if step.location}
         self.plan, self.owner = plan, owner
+        self._began = time.time()
+        self._before = {step.key: fingerprint(step.function) for step in plan.steps}
         # After a kill, nobody would know what had changed, so the worst is stored until the end.
         scorers = [step.name for step in plan.evaluators]
         self._record = replace(
@@ -79,12 +83,16 @@ class Lease:
         record, task = self._record, self.plan.task
         evaluators = dict(record.evaluators)
         for step in self.plan.evaluators:
-            code = _steady(evaluators[step.name].code, step)
+            code = self._as_run(evaluators[step.name].code, step)
             evaluators[step.name] = replace(evaluators[step.name], code=code)
-        task_code = _steady(record.task, task) if task else record.task
+        task_code = self._as_run(record.task, task) if task else record.task
         models = sorted(self.plan.stats.models.union(record.models))
         return replace(record, task=task_code, evaluators=evaluators, models=models)
 
-
-def _steady(code: Code, step: Step) -> Code:
-    return without_state(code, fingerprint(step.function))
+    def _as_run(self, code: Code, step: Step) -> Code:
+        inputs = step.inputs.copy()
+        if step.evaluator:  # A file that a task made is an output, and no part of the evaluator.
+            inputs = {
+                n: part for n, part in inputs.items() if not was_made_since(n, part, self._began)
+            }
+        return as_run(code, self._before[step.key], fingerprint(step.function), inputs)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from evalbook.binding.changes import changed_parts, continued, corrections
+from evalbook.binding.changes import at_start, continued, corrections, edits, is_known, unverified
 from evalbook.binding.fingerprint import fingerprint
+from evalbook.binding.parts import listed, unseen_in
 from evalbook.binding.steps import Step
 from evalbook.caching.access import Cache
 from evalbook.engine.options import Log
@@ -77,7 +78,7 @@ class Plan:
 
 def code_of(step: Step) -> Code:
     reads = sorted({*step.binding.positional, *step.binding.keywords.values()})
-    return Code(step.name, fingerprint(step.function), step.location, state=[], reads=reads)
+    return at_start(Code(step.name, fingerprint(step.function), step.location, [], reads))
 
 
 def evaluator_record(step: Step, revision: int = 0) -> EvaluatorRecord:
@@ -104,18 +105,16 @@ def plan_resume(
     for step in evaluators:
         old, new = records.get(step.name), evaluator_record(step)
         if old:
-            edits = _changes(step, old.code, new.code)
-            changes += edits
+            edited = _changes(step, old.code, new.code)
+            changes += edited
             corrected = corrections(old.code, new.code)
-            if not corrected and _judged_images_unseen(store, record, step):
-                corrected = ["llm_judge()"]
-            if corrected and not edits:
+            if corrected and not edited:
                 log.warning(
                     f"evalbook's {' and '.join(corrected)} has changed since {record.name!r} was "
                     f"scored, so {step.name!r} scores its stored outputs again."
                 )
-            new = replace(new, revision=old.revision + bool(edits or corrected))
-            new = replace(new, code=new.code if edits else continued(old.code, new.code))
+            new = replace(new, revision=old.revision + bool(edited or corrected))
+            new = replace(new, code=new.code if edited else continued(old.code, new.code))
         records[step.name] = new
     if changes and not allow_changed:
         raise UsageError(
@@ -125,6 +124,9 @@ def plan_resume(
         )
     if changes:
         log.warning(f"Resuming with changed code: {'; '.join(changes)}.")
+    codes = [task_code, record.task, *(records[step.name].code for step in evaluators)]
+    if unseen := sorted({name for code in codes for name in unseen_in(code.fingerprint)}):
+        log.warning(f"Resuming, though evalbook cannot tell whether {listed(unseen)} has changed.")
     if left_out := records.keys() - {step.name for step in evaluators}:
         log.warning(
             f"Runs made now will lack {', '.join(map(repr, sorted(left_out)))}. "
@@ -136,21 +138,35 @@ def plan_resume(
     )
 
 
-def require_reusable(earlier: ExperimentRecord, task: Step, params: dict[str, Json]) -> None:
+def require_reusable(
+    earlier: ExperimentRecord, task: Step, params: dict[str, Json], allow_changed: bool
+) -> str | None:
+    """Returns what speaks against it, if that is allowed."""
     if not earlier.task.fingerprint:
         raise UsageError(
             f"The code that {earlier.name!r} ran is not known, so its runs cannot stand in for "
             "this task's. To score them on other examples, use evaluate_experiment(dataset=)."
         )
-    changes = _changes(task, earlier.task, code_of(task))
+    code = code_of(task)
+    changes = _changes(task, earlier.task, code)
     old, new = ({n: canonical(v) for n, v in each.items()} for each in (earlier.params, params))
     changes += (f"the parameter {name!r}" for name in old | new if old.get(name) != new.get(name))
     if changes:
-        raise UsageError(
-            f"The system has changed since {earlier.name!r} ran: {'; '.join(changes)}. Reusing "
-            "its runs would hide that. Leave out reuse, and wrap the calls with evalbook.cached "
-            "to pay only for those that differ."
+        doubt = f"The system has changed since {earlier.name!r} ran: {'; '.join(changes)}."
+    elif unseen := unverified(earlier.task, code):
+        doubt = (
+            f"evalbook cannot tell whether {listed(unseen)} in the {task.title} has changed since "
+            f"{earlier.name!r} ran."
         )
+    else:
+        return None
+    if not allow_changed:
+        raise UsageError(
+            f"{doubt} Reusing its runs would hide a change. Leave out reuse, and wrap the calls "
+            "with evalbook.cached to pay only for those that differ, or pass allow_changed=True "
+            "(--allow-changed on the command line)."
+        )
+    return doubt
 
 
 def plan_reuse(plan: Plan, store: Store, earlier: ExperimentRecord) -> Plan:
@@ -158,15 +174,17 @@ def plan_reuse(plan: Plan, store: Store, earlier: ExperimentRecord) -> Plan:
     records, unchanged = dict(plan.record.evaluators), []
     for step in plan.evaluators:
         old, new = earlier.evaluators.get(step.name), records[step.name]
-        if not old or not old.code.fingerprint or (old.kind, old.bounds) != (new.kind, new.bounds):
+        if not old or (old.kind, old.bounds) != (new.kind, new.bounds):
             continue
-        is_edited = changed_parts(old.code, new.code) or corrections(old.code, new.code)
-        if not is_edited and not _judged_images_unseen(store, earlier, step):
+        if _is_as_it_was(old.code, new.code) and not unverified(old.code, new.code):
             unchanged.append(step)
             records[step.name] = replace(new, code=continued(old.code, new.code))
+    task = plan.record.task if plan.task else earlier.task
+    if plan.task and _is_as_it_was(earlier.task, task):
+        task = continued(earlier.task, task)
     record = replace(
         plan.record,
-        task=continued(earlier.task, plan.record.task) if plan.task else earlier.task,
+        task=task,
         evaluators=records,
         models=earlier.models,
         prices=earlier.prices,
@@ -177,14 +195,6 @@ def plan_reuse(plan: Plan, store: Store, earlier: ExperimentRecord) -> Plan:
     return replace(plan, record=record, reuse=Reuse(store, earlier, plan.task, unchanged))
 
 
-def _judged_images_unseen(store: Store, record: ExperimentRecord, step: Step) -> bool:
-    shows_image = step.evaluator.shows_image if step.evaluator else None
-    if shows_image is None or record.evaluators[step.name].code.state is not None:
-        return False  # Only format 0001 lists no state.
-    rows = by_position(store.examples, record.selection)
-    return any(shows_image(row.to_example()) for row in rows)
-
-
 def plan_scoring(
     store: Store, record: ExperimentRecord, evaluators: Sequence[Step], log: Log
 ) -> Plan:
@@ -193,9 +203,9 @@ def plan_scoring(
     records = dict(record.evaluators)
     for step in evaluators:
         old, new = records.get(step.name), evaluator_record(step)
-        afresh = old is not None and bool(
-            old.finished or changed_parts(old.code, new.code) or corrections(old.code, new.code)
-        )
+        afresh = old is not None and (old.finished or not _is_as_it_was(old.code, new.code))
+        if old and not afresh:
+            new = replace(new, code=continued(old.code, new.code))
         if afresh:
             log.warning(f"The new scores of {step.name!r} replace its earlier ones.")
         records[step.name] = replace(new, revision=(old.revision if old else 0) + afresh)
@@ -233,9 +243,17 @@ def already_running(record: ExperimentRecord) -> UsageError:
     )
 
 
+def _is_as_it_was(old: Code, new: Code) -> bool:
+    return is_known(old) and not edits(old, new) and not corrections(old, new)
+
+
 def _changes(step: Step, old: Code, new: Code) -> list[str]:
     """Such as `the constant PROMPT in the task 'answer'`."""
-    return [
-        f"the {step.title}" if label == "function" else f"the {label} in the {step.title}"
-        for label in changed_parts(old, new)
-    ]
+    if not is_known(old):
+        # Imported scores have no code, and so no hashes of an earlier release.
+        why = f"perhaps the {step.title}, whose code an earlier release of evalbook recorded"
+        return [why] if old.fingerprint else []
+    found = edits(old, new)
+    own = [f"the {step.title}"] if "function" in found else []
+    others = [f"the {label}" for label in found if label != "function"]
+    return [*own, f"{listed(others)} in the {step.title}"] if others else own

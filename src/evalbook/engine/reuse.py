@@ -1,6 +1,6 @@
 """Gives a new experiment the runs and scores of an earlier one that still hold."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from evalbook.binding.steps import Step
@@ -30,7 +30,7 @@ class Reuse:
     record: ExperimentRecord
     """The earlier experiment."""
     task: Step | None
-    """`None` when only scoring: then the input decides, and failures are taken over too."""
+    """`None` when only scoring: then failures are taken over too."""
     evaluators: Sequence[Step]
     """Those whose code is unchanged."""
 
@@ -51,10 +51,17 @@ class Reuse:
         rest = f"{record.planned_runs - runs:,} {'to run' if self.task else 'missing'}"
         scoring = f" Of their scores, {scores:,} reused, {due:,} to make." * bool(scores or due)
         return (
-            f"Runs of {self.record.name!r}: {runs:,} reused, {rest}.{scoring} Changes to "
-            "environment variables, clients and other libraries' objects, files and services are "
-            "not seen."
+            f"Runs of {self.record.name!r}: {runs:,} reused, {rest}.{scoring} Unlike code, files "
+            "and environment variables, what lies behind a URL is not seen."
         )
+
+    def _task_reads(self) -> Collection[str]:
+        if self.task:
+            return _asked_for(self.task)
+        if (reads := self.record.task.reads) is not None:
+            return ["input", *reads]
+        # An earlier release did not record them. A task seldom reads the expected value.
+        return ["input"] if self.record.imported else ["input", "metadata"]
 
     def _batch(
         self,
@@ -63,12 +70,12 @@ class Reuse:
         examples: dict[str, ExampleRow],
         ordinals: dict[str, int],
     ) -> Batch:
-        batch = Batch(record.id)
+        batch, reads = Batch(record.id), self._task_reads()
         # A trace is copied under a new id, so that either experiment can be changed or deleted.
         traces: dict[str, tuple[str, set[str | None]]] = {}
         for old, run, evaluations in whole_runs(self.store, self.record, runs, by_person=True):
             new, ordinal = examples[run.example_id], ordinals[run.example_id]
-            if not (_looks_the_same(self.task, old, new) if self.task else old.input == new.input):
+            if not _looks_the_same(reads, old, new):
                 continue
             rows = self._still_valid(record, evaluations, old, new)
             steps = {TASK, None, *(row.evaluator for row in rows)}
@@ -98,16 +105,22 @@ class Reuse:
         self, record: ExperimentRecord, rows: list[EvaluationRow], old: ExampleRow, new: ExampleRow
     ) -> list[EvaluationRow]:
         """An unchanged evaluator's scores of unchanged arguments, and people's labels."""
-        names = {step.name for step in self.evaluators if _looks_the_same(step, old, new)}
+        names = {
+            step.name for step in self.evaluators if _looks_the_same(_asked_for(step), old, new)
+        }
         if old.pairing == new.pairing:
             labels = {row.evaluator for row in rows if row.kind == "HUMAN"}
             names |= labels - record.evaluators.keys() - self.record.evaluators.keys()
         return [row for row in rows if row.evaluator in names and row.error is None]
 
 
-def _looks_the_same(step: Step, old: ExampleRow, new: ExampleRow) -> bool:
+def _asked_for(step: Step) -> list[str]:
+    return [*step.binding.positional, *step.binding.keywords.values()]
+
+
+def _looks_the_same(reads: Collection[str], old: ExampleRow, new: ExampleRow) -> bool:
     return all(
         shown(old) == shown(new)
         for names, shown in _SHOWN.items()
-        if any(map(step.binding.asks_for, names))
+        if any(name in reads for name in names)
     )

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 from opentelemetry import trace
 
-from evalbook.binding.fingerprint import is_users_object
+from evalbook.binding.ownership import is_users_object
 from evalbook.binding.portable import Mismatch, mismatches, portable_fingerprint, users_modules
 from evalbook.binding.steps import Step
 from evalbook.binding.syntax import nested_code

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from evalbook.binding.inputs import gather_from_worker
 from evalbook.binding.steps import Step
 from evalbook.engine.calls import Attempt, Subject
 from evalbook.engine.executors.bundle import StepKey
@@ -79,7 +80,11 @@ class RemoteExecutor:
         # A run that has begun goes ahead of those that have not.
         (self._waiting.append if steps[0].key == TASK else self._waiting.appendleft)(waiting)
         self.look_again()
-        return await waiting.reply
+        attempts: list[Attempt] = await waiting.reply
+        for step, attempt in zip(steps, attempts, strict=False):
+            if attempt.inputs:
+                gather_from_worker(step.inputs, attempt.inputs)
+        return attempts
 
     async def close(self) -> None:
         """Also ends the work in flight."""

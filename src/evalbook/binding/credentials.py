@@ -1,0 +1,62 @@
+"""Recognises credentials and locations, which are no part of what a system is."""
+
+import re
+from pathlib import Path
+
+# Not any name with "token" or "key" in it: max_tokens, eos_token and sort_key are settings.
+_NAME = re.compile(
+    r"((api|access|auth|admin|private|secret|subscription)[-_ ]?keys?(_id)?|[-_]secret|passw(or)?d"
+    r"|(^|_)pwd|credentials?|authorization|cookie|(^|[-_])auth"
+    r"|(api|access|auth|bearer|refresh|session|hf|hub|github|bot)[-_ ]?token)$",
+    re.IGNORECASE,
+)
+_UNCLEAR_NAME = re.compile(r"(key|token|secret|sig|signature)$", re.IGNORECASE)
+_SETTING = re.compile(r"prompt|model|sort|input|output|cache|max|eos|stop|variant", re.IGNORECASE)
+_ONE_WORD = re.compile(r"((Bearer|Basic|Token) )?\S*")
+_RANDOM = re.compile(r"(?=.*\d)[\w+/=.-]{20,}|(sk|pk|hf|gsk|xai|ghp)[-_][\w-]+", re.ASCII)
+_KEY = re.compile(r"(sk-|hf_|gsk_|xai-|ghp_|AIza|AKIA)[\w-]{16,}|Bearer [\w+/=.-]{8,}", re.ASCII)
+_URL = re.compile(r"([a-z][\w+]*://)(?:[^/@\s]*@)?([^/?\s]*)([^?\s]*)(?:\?(\S*))?")
+_IN_CONNECTION = re.compile(r"(?i)\b(password|pwd)=[^\s;]+")
+_CONNECTION = re.compile(r"(?i)(?=.*\b(host|server|dbname)=)(\w[\w ]*=[^\s;]*[\s;]*)+")
+_TOP_FOLDER = re.compile(r"(/|[A-Za-z]:\\)[\w.-]{1,100}(?=[/\\]|$)")
+_LONGEST = 4096
+
+
+def is_credential(name: str, text: str) -> bool:
+    """By its name and its form together: a prompt may well be called PASSWORD."""
+    if len(text) > _LONGEST:
+        return False
+    if _NAME.search(name):
+        return bool(_ONE_WORD.fullmatch(text))
+    return bool((_RANDOM if _UNCLEAR_NAME.search(name) else _KEY).fullmatch(text))
+
+
+def is_credential_variable(name: str, text: str) -> bool:
+    """In the environment, a key or a token is seldom anything else."""
+    is_key = bool(_UNCLEAR_NAME.search(name)) and not _SETTING.search(name)
+    return is_key or is_credential(name, text)
+
+
+def without_credentials(name: str, text: str) -> str:
+    """What counts of a text that goes by that name."""
+    if is_credential(name, text):
+        return ""
+    if url := _URL.fullmatch(text):
+        query = (each.partition("=") for each in (url[4] or "").split("&"))
+        kept = ["".join(each) for each in query if not _is_secret_field(each[0], each[2])]
+        return f"{url[1]}{url[2]}{url[3]}?{'&'.join(kept)}"
+    if len(text) < _LONGEST and "\n" not in text and _IN_CONNECTION.search(text):
+        return _IN_CONNECTION.sub("", text) if _CONNECTION.match(text) else text
+    return text
+
+
+def without_location(text: str) -> str:
+    """What two machines agree on: no host, and no path that starts at the root."""
+    if url := _URL.fullmatch(text):
+        return f"{url[3]}?{url[4]}"
+    top = _TOP_FOLDER.match(text)
+    return "" if top and "\n" not in text and Path(top[0]).is_dir() else text
+
+
+def _is_secret_field(name: str, text: str) -> bool:
+    return name.lower() in ("key", "token", "sig") or is_credential(name, text)
