@@ -453,7 +453,7 @@ class Walk:
         if not uses.names.isdisjoint({"import_module", "__import__", "spec_from_file_location"}):
             self.parts[f"the module that {function.__name__} imports by name"] = UNSEEN
         if any(map(_READS_UNHEARD.fullmatch, uses.names)):
-            values = [scope.get(path[0]) for path in uses.paths]
+            values: list[Any] = [scope.get(path[0]) for path in uses.paths]
             values += (*uses.texts, *_defaults(function).values(), *_enclosed(function).values())
             paths = (os.fspath(each) for each in values if issubclass(type(each), str | PurePath))
             self.files.update(filter(_FILE_NAME.fullmatch, paths))

@@ -46,6 +46,6 @@ def is_users_object(value: object) -> bool:
     if not isinstance(value, ModuleType):
         return False
     attributes = vars(value)
-    if filename := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
-        return is_users_file(filename)
+    if place := attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None):
+        return is_users_file(place)
     return value.__name__ == "__main__"
