@@ -238,6 +238,14 @@ def test_a_trace_that_may_hide_a_forbidden_call_gives_no_score(spans, cause):
     assert cause in outcome(spans, **CAREFUL)
 
 
+def test_an_evaluator_of_ones_own_is_not_told_that_no_tool_ran():
+    def task(input):
+        trace.get_tracer("test").start_span("step", attributes=CHAT).end()
+
+    (found,) = run([{"input": 1}], task, [lambda trace: not trace.tool_calls]).evaluation_runs
+    assert "lacks a model's reply" in found.error
+
+
 def test_a_trace_that_shows_enough_is_scored():
     assert outcome([CHAT | {ENDED: "end_turn"}], **CAREFUL) == 1
     assert outcome([asks(OSLO)], **CAREFUL) == 1

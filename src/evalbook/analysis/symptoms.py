@@ -17,7 +17,8 @@ from evalbook.store.browsing import error_kind
 from evalbook.store.paging import chunks
 from evalbook.store.protocol import Store
 from evalbook.tracing.messages import parsed
-from evalbook.tracing.task_trace import TaskTrace
+from evalbook.tracing.steps import tool_calls_in
+from evalbook.tracing.task_trace import steps_of
 
 _MOST_SYMPTOMS = 6
 _MOST_OTHERS_READ = 1000
@@ -147,9 +148,9 @@ def _steps(store: Store, runs: list[RunRow]) -> list[_Steps]:
 
 
 def _read_steps(rows: list[SpanRow]) -> _Steps:
-    trace = TaskTrace(row.to_record() for row in rows)
+    trace = [row.to_record() for row in rows]
     reasons = {str(each).lower() for span in trace for each in _finish_reasons(span)}
-    calls = trace.tool_calls
+    calls = tool_calls_in(steps_of(trace))
     failed = {call.name for call in calls if call.error}
     return _Steps(len(trace), {call.name for call in calls}, failed, bool(reasons & _CUT_OFF))
 

@@ -22,7 +22,7 @@ from evalbook.tracing.steps import (
     role_of,
     tool_calls_in,
 )
-from evalbook.tracing.task_trace import TaskTrace, require_tool_calls, steps_of
+from evalbook.tracing.task_trace import TaskTrace, steps_of
 
 _CHOICES = {"source": ("output", "trace"), "match": ("exact", "subset", "superset")}
 _DEFAULTS = {"source": "output", "match": "exact", "arguments": True, "forbidden": []}
@@ -118,7 +118,10 @@ def _expected_calls(expected: Json, with_arguments: bool) -> list[Call]:
 
 
 def _traced_calls(trace: TaskTrace, with_arguments: bool) -> list[Call]:
-    require_tool_calls(trace)
+    if not {"model", "tool"}.intersection(map(role_of, steps_of(trace))):
+        raise DataError(
+            "The trace holds no model call or tool call. Instrument the client or framework."
+        )
     for call in trace.tool_calls if with_arguments else ():
         if call.arguments is None:
             raise DataError(

@@ -38,8 +38,9 @@ class TaskTrace(list[Span]):
 
     @cached_property
     def tool_calls(self) -> list[ToolCall]:
-        """The tools that were run, in order."""
-        return tool_calls_in(steps_of(self))
+        """The tools that were run, in order. Raises `DataError` if the spans may hide one."""
+        _require_replies(self, steps := steps_of(self))
+        return tool_calls_in(steps)
 
     @cached_property
     def documents(self) -> list[Document]:
@@ -64,17 +65,10 @@ def steps_of(trace: list[Span]) -> list[Span]:
     return steps_among(trace[max(attempts, default=0) :])
 
 
-def require_tool_calls(trace: list[Span]) -> None:
-    """Raise unless the spans would show a tool that ran."""
-    steps = steps_of(trace)
-    roles = set(map(role_of, steps))
-    if not roles & {"model", "tool"}:
-        raise DataError(
-            "The trace holds no model call or tool call. Instrument the client or framework."
-        )
+def _require_replies(trace: list[Span], steps: list[Span]) -> None:
     if any(DROPPED_SPANS in span.attributes for span in trace):
         raise DataError("The task made more spans than are kept, so tool calls may be missing.")
-    if "tool" not in roles and None in requests_by_step(steps):
+    if "tool" not in map(role_of, steps) and None in requests_by_step(steps):
         raise DataError(
             "The trace lacks a model's reply, so it cannot show which tools ran. Have the "
             "instrumentor record content. For Anthropic's SDK, set "
