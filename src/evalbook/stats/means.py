@@ -19,6 +19,7 @@ MCNEMAR = "exact McNemar"
 SIGNED_RANKS = "signed ranks"
 # Averaging the same scores in another order changes the last digits, and that is no difference.
 ROUNDING = 1e-12
+_FLIPPED_EXACTLY = 12
 _LARGEST_SCALE = 1e6  # One huge score must not turn the others' differences into rounding.
 
 
@@ -119,8 +120,25 @@ def paired_test(
     elif error:
         interval = student(mean, error, freedom, alpha)
         p_value = max(least, t_test(mean, error, freedom))
+        if np.ptp(sizes) and least_p(units) <= alpha:
+            p_value = max(p_value, sign_flip_test(sums))
     step = float(moved / sizes[sums != 0].sum()) if moved else 0.0
     return PairedTest(mean, interval, p_value, error, units, least, method, step=step)
+
+
+def sign_flip_test(sums: Values) -> float:
+    """How often random signs give as large a total. It holds however unequal the clusters are.
+
+    The largest few take every pattern of signs, and the sum of the rest is close to normal.
+    """
+    from scipy.special import ndtr
+
+    sizes, totals = np.sort(np.abs(sums))[::-1], np.zeros(1)
+    for size in sizes[:_FLIPPED_EXACTLY]:
+        totals = np.concatenate([totals + size, totals - size])
+    slack = ROUNDING * sizes.sum()
+    rest = max(math.sqrt(np.square(sizes[_FLIPPED_EXACTLY:]).sum()), slack / 10)
+    return min(1.0, 2 * float(ndtr((totals - abs(sums.sum()) + slack) / rest).mean()))
 
 
 def exchange_test(baseline: Values, candidate: Values) -> float:
