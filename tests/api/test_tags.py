@@ -69,7 +69,7 @@ def test_beside_a_candidate_a_tag_means_its_datasets():
     candidate = on("a", "candidate", baseline="@production", reuse="@production")
     assert {each.reused_from for each in candidate.runs.values()} == set(first.runs)
     assert eb.compare("@production", candidate).baseline.id == first.id
-    assert eb.check("candidate", baseline="@production").baseline.id == first.id
+    assert eb.check("candidate", baseline="@production", strict=False).baseline.id == first.id
     ranked = eb.rank(["@production", "candidate"]).entries
     assert {each.experiment.id for each in ranked} == {first.id, candidate.id}
     with pytest.raises(eb.NotFoundError, match="on the dataset of 'other'"):

@@ -6,7 +6,10 @@ from typing import Any, Literal
 from opentelemetry.trace import TracerProvider
 
 from evalbook.api.client import ClientLike
-from evalbook.api.experiments import Experiment, ExperimentLike
+from evalbook.api.experiments import Experiment
+from evalbook.api.finding import (
+    ExperimentLike,
+)
 from evalbook.api.grid import Grid, Tasks
 from evalbook.api.importing import import_experiment
 from evalbook.api.ranking import Sweep

@@ -3,13 +3,10 @@
 import logging
 import math
 import numbers
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison, compare_results, stop_rule_between
 from evalbook.analysis.gate import Checked, Limits, examine
 from evalbook.analysis.groups import Cluster, Outlines
@@ -17,16 +14,19 @@ from evalbook.analysis.keys import Key
 from evalbook.analysis.metrics import default_metrics, require_metrics
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.results import Results, load_results
-from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
-from evalbook.api.experiments import ExperimentLike
+from evalbook.api.client import ClientLike
+from evalbook.api.finding import (
+    ExperimentLike,
+    Found,
+    file_reader,
+    resolve,
+)
 from evalbook.api.labels import require_alpha
-from evalbook.api.result_files import find_or_read
 from evalbook.api.summary_metrics import summary_metrics, with_totals
 from evalbook.binding.steps import Evaluators
 from evalbook.engine.jobs import shuffled
 from evalbook.engine.options import require_count
 from evalbook.errors import CheckFailed, UsageError
-from evalbook.records import ExperimentInfo
 from evalbook.report import comparison_words as wording
 from evalbook.report.comparison import show_comparison
 from evalbook.report.terminal import plain
@@ -68,17 +68,14 @@ def compare(
     'better'
     """
     names = None if metrics is None else _read_names(metrics)
-    new = locate(candidate, client, beside=baseline, metrics=names or ())
-    old = locate(baseline, client, beside=candidate, candidate=new, metrics=names or ())
-    return compare_stored(
-        old,
-        new,
+    found = resolve(baseline, candidate, client=client, read_file=file_reader(names or ()))
+    return compare_loaded(
+        *map(_loaded, found),
         metrics=names,
         by=by,
         cluster=cluster,
         alpha=alpha,
         summary_evaluators=summary_evaluators,
-        loaded_baseline=_load_baseline(old, baseline),
     )
 
 
@@ -185,63 +182,42 @@ def run_check(
     if options["metrics"] is not None:
         options["metrics"] = _read_names(options["metrics"])
     wanted = [*limits.minimum, *limits.maximum, *limits.margin, *(options["metrics"] or ())]
-    new = locate(experiment, client, beside=baseline, metrics=wanted)
+    named = [experiment] if baseline is None else [baseline, experiment]
+    found = resolve(*named, client=client, read_file=file_reader(wanted))
     if isinstance(summary_evaluators, Iterator):  # It is read twice.
         summary_evaluators = list(summary_evaluators)
-    loaded, comparison = load_results(*new), None
+    loaded, comparison = _loaded(found[-1]), None
     summaries = summary_metrics([loaded], summary_evaluators, [])
     if baseline is None and summaries and not summaries.keys() & {*limits.minimum, *limits.maximum}:
         raise UsageError(
             f"Nothing would judge {min(summaries)!r}. Give it a limit, or pass a baseline."
         )
     results = with_totals(loaded, summaries)
-    for name, named in (("minimum", limits.minimum), ("maximum", limits.maximum)):
+    for name, limited in (("minimum", limits.minimum), ("maximum", limits.maximum)):
         require_metrics(
-            name, (each for each in named if each not in results.record.totals), results
+            name, (each for each in limited if each not in results.record.totals), results
         )
     if baseline is not None:
-        old = locate(baseline, client, beside=experiment, candidate=new, metrics=wanted)
         options |= {"summary_evaluators": summary_evaluators, "margins": limits.margin}
-        comparison = compare_stored(
-            old, new, loaded=loaded, loaded_baseline=_load_baseline(old, baseline), **options
-        )
+        comparison = compare_loaded(_loaded(found[0]), loaded, **options)
     return examine(results, limits, comparison)
 
 
-def locate(
-    experiment: ExperimentLike,
-    client: ClientLike,
-    *,
-    beside: object,
-    candidate: Stored | None = None,
-    metrics: Collection[str] = (),
-) -> Stored:
-    """An object is read from its own store. A name is sought at `client`, else `beside`'s store."""
-    if isinstance(experiment, ExperimentInfo) and hasattr(experiment, "_client"):
-        client = None
-    elif client is None and not isinstance(home := client_for(None, beside), ScratchClient):
-        client = home
-    found, record = find_or_read(experiment, client, metrics, candidate)
-    return Stored(store_of(found), record)
-
-
-def compare_stored(
-    old: Stored,
-    new: Stored,
+def compare_loaded(
+    baseline: Results,
+    candidate: Results,
+    /,
     *,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
     cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
-    loaded: Results | None = None,
-    loaded_baseline: Results | None = None,
     margins: Iterable[str] = (),
 ) -> Comparison:
-    """`loaded` spares reading the candidate again. A metric with a margin is compared too."""
+    """A metric with a margin is compared too."""
     require_alpha(alpha)
     names = None if metrics is None else _read_names(metrics)
-    baseline, candidate = loaded_baseline or load_results(*old), loaded or load_results(*new)
     summaries = summary_metrics(
         [baseline, candidate], summary_evaluators, [*(names or ()), *margins]
     )
@@ -251,7 +227,8 @@ def compare_stored(
         )
     names = [*(names or default_metrics(baseline, candidate)), *margins]
     names = [each for each in names if each not in summaries]
-    pairing = pair_examples(Outlines(*old), Outlines(*new), by, cluster)
+    old, new = (Outlines(each.store, each.record) for each in (baseline, candidate))
+    pairing = pair_examples(old, new, by, cluster)
     rule = stop_rule_between(old.record, new.record)
     order = shuffled(new.record.example_count, rule.seed) if rule else None
     return compare_results(
@@ -265,9 +242,8 @@ def compare_stored(
     )
 
 
-def _load_baseline(found: Stored, given: object) -> Results:
-    is_file = isinstance(given, str | os.PathLike) and Path(given).is_file()
-    return replace(load_results(*found), reference=str(given) if is_file else None)
+def _loaded(found: Found) -> Results:
+    return replace(load_results(*found.stored), reference=found.file)
 
 
 def _is_number(value: Any) -> bool:

@@ -3,27 +3,28 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from evalbook.analysis.changes import Stored
 from evalbook.analysis.explanation import Explanation, explain
 from evalbook.analysis.groups import Cluster
 from evalbook.analysis.keys import Key
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.api.client import Client, ClientLike, client_for, location_of, remembering, store_of
+from evalbook.api.client import Client, ClientLike, client_for, remembering, store_of
 from evalbook.api.datasets import Dataset, find_dataset
+from evalbook.api.finding import (
+    ExperimentLike,
+    resolve,
+)
 from evalbook.api.runs import EvaluationRuns, Runs, read_runs
 from evalbook.api.summary_metrics import subject_for
-from evalbook.api.tags import find_tagged, is_tag, same_datasets
 from evalbook.api.transfer import export_sheet
 from evalbook.binding.params import read_params
 from evalbook.engine.options import require_count
 from evalbook.engine.unsaved import unsaved_path
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
-from evalbook.jsonable import Json, storable
-from evalbook.records import EvaluationRun, ExperimentInfo, ExperimentStatus, Run, RunStatus
+from evalbook.jsonable import Json
+from evalbook.records import EvaluationRun, ExperimentInfo, Run, RunStatus
 from evalbook.report.exports.files import SUFFIXES, read_target, write_baseline
 from evalbook.report.exports.sheets import experiment_sheet
 from evalbook.rows.clock import to_datetime
@@ -34,9 +35,6 @@ from evalbook.store.protocol import RunQuery, Store
 
 if TYPE_CHECKING:
     import pandas
-
-ExperimentLike: TypeAlias = ExperimentInfo | str | os.PathLike[str]
-"""The object, its id, its name (the newest of that name), `@` and its tag, or a `.db` file."""
 
 Info = TypeVar("Info", bound=ExperimentInfo)
 
@@ -126,7 +124,8 @@ def get_experiment(experiment: ExperimentLike, *, client: ClientLike = None) -> 
     >>> [run.output for run in get_experiment("first").runs.values()]
     [1]
     """
-    return described(Experiment, *find_experiment(experiment, client))
+    [found] = resolve(experiment, client=client)
+    return described(Experiment, found.client, found.record)
 
 
 def get_experiment_info(experiment: ExperimentLike, *, client: ClientLike = None) -> ExperimentInfo:
@@ -136,7 +135,8 @@ def get_experiment_info(experiment: ExperimentLike, *, client: ClientLike = None
     >>> get_experiment_info(experiment.id).status
     'COMPLETED'
     """
-    return described(ExperimentInfo, *find_experiment(experiment, client))
+    [found] = resolve(experiment, client=client)
+    return described(ExperimentInfo, found.client, found.record)
 
 
 def get_experiment_runs(
@@ -166,7 +166,7 @@ def get_experiment_runs(
     statuses = list(map(str, RunStatus))
     if status is not None and status not in statuses:
         raise UsageError(f"status={status!r} is unknown. {suggest(str(status), statuses)}")
-    client, record = find_experiment(experiment, client)
+    [(client, record, _)] = resolve(experiment, client=client)
     failed = None if status is None else status == RunStatus.FAILED
     query = RunQuery(record.id, failed=failed, offset=min(int(offset), record.planned_runs))
     return list(read_runs(client, query, limit))
@@ -221,7 +221,7 @@ def delete_experiment(
 
     >>> delete_experiment(run_experiment([{"input": "a"}], str.upper, progress=False))
     """
-    client, record = find_experiment(experiment, client)
+    [(client, record, _)] = resolve(experiment, client=client)
     store_of(client).delete_experiment(record.id, bool(force))
     unsaved_path(record.id).unlink(missing_ok=True)
 
@@ -245,55 +245,3 @@ def described(cls: type[Info], client: Client, record: ExperimentRecord) -> Info
         sweep=record.sweep.id if record.sweep else None,
     )
     return remembering(client, info)
-
-
-def find_experiment(
-    experiment: ExperimentLike, client: ClientLike, *, candidate: Stored | None = None
-) -> tuple[Client, ExperimentRecord]:
-    """For a baseline, a name or a path means another than the `candidate`, best on its dataset."""
-    other_than = candidate.record.id if candidate else None
-    if not isinstance(experiment, ExperimentInfo | str | os.PathLike):
-        raise UsageError(f"An experiment is given as its object, id or name, not {experiment!r}.")
-    reference = experiment.id if isinstance(experiment, ExperimentInfo) else os.fspath(experiment)
-    if reference.endswith(".db") and Path(reference).is_file():
-        return _newest_completed(Client(reference), candidate)
-    client = client_for(client, experiment)
-    store = store_of(client)
-    found = _nearest_first(store, store.experiments(storable(reference)), candidate)
-    by_id = [record for record in found if record.id == reference]
-    for record in by_id or [record for record in found if record.id != other_than]:
-        return client, record
-    if is_tag(reference):
-        return client, find_tagged(store, reference, candidate)
-    if reference.endswith(".db"):
-        raise NotFoundError(f"There is no file {reference}. Experiment.export writes one.")
-    names = dict.fromkeys(each.name for each in store.experiments() if each.id != other_than)
-    raise NotFoundError(
-        f"There is no {'other ' * bool(found)}experiment {reference!r} in {location_of(client)}. "
-        f"{suggest(reference, names)}"
-    )
-
-
-def _newest_completed(client: Client, candidate: Stored | None) -> tuple[Client, ExperimentRecord]:
-    completed = [
-        record
-        for record in store_of(client).experiments()
-        if record.status == ExperimentStatus.COMPLETED
-    ]
-    if not completed:
-        raise NotFoundError(f"{location_of(client)} holds no completed experiment.")
-    return client, _nearest_first(store_of(client), completed, candidate)[0]
-
-
-def _nearest_first(
-    store: Store, records: list[ExperimentRecord], candidate: Stored | None
-) -> list[ExperimentRecord]:
-    """Those on the candidate's dataset come first."""
-    if candidate is None or len(records) < 2:
-        return records
-    ids = same_datasets(store, candidate)
-    # The candidate itself comes last: an export may hold it alone.
-    return sorted(
-        records,
-        key=lambda each: (each.id == candidate.record.id, each.selection.dataset_id not in ids),
-    )

@@ -7,7 +7,11 @@ from dataclasses import replace
 from evalbook.analysis.agreement import Agreement, measure_agreement
 from evalbook.analysis.results import load_results
 from evalbook.api.client import ClientLike, client_for, location_of, store_of
-from evalbook.api.experiments import ExperimentLike, find_experiment
+from evalbook.api.finding import (
+    ExperimentLike,
+    file_reader,
+    resolve,
+)
 from evalbook.api.runs import find_run
 from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name
 from evalbook.binding.returns import read_results
@@ -110,8 +114,8 @@ def agreement(
     0.75
     """
     require_alpha(alpha)
-    client, record = find_experiment(experiment, client)
-    return measure_agreement(load_results(store_of(client), record), judge, human, alpha)
+    [found] = resolve(experiment, client=client, read_file=file_reader([judge, human]))
+    return measure_agreement(load_results(*found.stored), judge, human, alpha)
 
 
 def require_alpha(alpha: object) -> None:

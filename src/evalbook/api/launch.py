@@ -12,9 +12,10 @@ from rich.console import Group, RenderableType
 
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison
+from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary
 from evalbook.api.client import Client, ScratchClient, cache_location_of, location_of
-from evalbook.api.deciding import compare_stored
+from evalbook.api.deciding import compare_loaded
 from evalbook.api.experiments import Experiment, described
 from evalbook.binding.changes import before_any_call
 from evalbook.caching.access import PATIENCE_SECONDS, Cache
@@ -74,7 +75,9 @@ def launch(
             "reuse for a projection."
         )
     log.info(f"{record.name!r} is {record.status.lower()}. {note}".strip())
-    comparison = baseline and compare_stored(baseline, Stored(plan.store, record))
+    comparison = baseline and compare_loaded(
+        load_results(*baseline), load_results(plan.store, record)
+    )
     experiment = described(Experiment, client, record)
     return conclude(Ending(experiment, note, comparison, bool(stats.never_scored)), options, report)
 

@@ -10,9 +10,12 @@ from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import Results, load_results
 from evalbook.analysis.summary import replays_in
 from evalbook.api.client import Client, ScratchClient, store_of
+from evalbook.api.finding import (
+    members_of,
+)
 from evalbook.api.launch import projection, report_ending, showing, with_cache
 from evalbook.api.racing import Racing
-from evalbook.api.ranking import Sweep, members_of, rank_results, scored_metrics, sweep_of
+from evalbook.api.ranking import Sweep, rank_results, scored_metrics, sweep_of
 from evalbook.engine.entry import run_plans
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan

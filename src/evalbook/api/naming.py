@@ -2,8 +2,8 @@
 
 from evalbook.api.arguments import read_name
 from evalbook.api.client import Client, ClientLike, store_of
-from evalbook.api.experiments import Experiment, ExperimentLike, described, find_experiment
-from evalbook.api.tags import is_tag
+from evalbook.api.experiments import Experiment, described
+from evalbook.api.finding import ExperimentLike, resolve
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.jsonable import storable
 from evalbook.rows.tags import read_tag
@@ -28,7 +28,7 @@ def tag_experiment(
     True
     """
     tag = read_tag(tag)
-    client, record = find_experiment(experiment, client)
+    [(client, record, _)] = resolve(experiment, client=client)
     if remove and tag not in record.tags:
         raise UsageError(f"{record.name!r} has no tag {tag!r}. {suggest(tag, record.tags)}")
     store_of(client).tag_experiment(record.id, tag, bool(remove))
@@ -59,8 +59,8 @@ def update_experiment(
     if not isinstance(description, str | None):
         raise UsageError(f"A description is text, not {type(description).__name__}.")
     name = None if name is None else read_name(name, "experiment")
-    client, record = find_experiment(experiment, client)
-    if is_tag(name) and name != record.name:
+    [(client, record, _)] = resolve(experiment, client=client)
+    if name and name.startswith("@") and name != record.name:
         raise UsageError(f"The name {name!r} would hide a tag. Leave out the @, or set that tag.")
     store_of(client).describe_experiment(record.id, name, description and storable(description))
     return _read_again(client, record.id)

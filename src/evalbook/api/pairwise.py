@@ -14,8 +14,12 @@ from evalbook.analysis.differences import Verdict
 from evalbook.analysis.groups import Cluster, Outlines
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.summary import within
-from evalbook.api.client import ClientLike, store_of
-from evalbook.api.experiments import ExperimentLike, find_experiment
+from evalbook.api.client import ClientLike
+from evalbook.api.finding import (
+    ExperimentLike,
+    file_reader,
+    resolve,
+)
 from evalbook.api.labels import require_alpha
 from evalbook.api.launch import showing
 from evalbook.api.staging import stage
@@ -163,10 +167,8 @@ def pairwise(
     if is_async_client(llm):
         raise UsageError("pairwise needs a sync client. Pass openai.OpenAI(), with concurrency=.")
     require_alpha(alpha)
-    home, record = find_experiment(candidate, client)
-    new = Stored(store_of(home), record)
-    home, record = find_experiment(baseline, client, candidate=new)
-    old = Stored(store_of(home), record)
+    sides = resolve(baseline, candidate, client=client, read_file=file_reader())
+    old, new = (each.stored for each in sides)
     examples = by_position(new.store.examples, new.record.selection)
     template.require_supplied(example.to_example() for example in examples)
 

@@ -3,9 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from evalbook.analysis.changes import Stored
 from evalbook.analysis.groups import Cluster
 from evalbook.analysis.keys import Key, title_of
 from evalbook.analysis.lineup import line_up
@@ -13,16 +11,22 @@ from evalbook.analysis.metrics import default_metrics, require_metrics
 from evalbook.analysis.ranking import Ranking, rank_lineup
 from evalbook.analysis.results import Results, load_results
 from evalbook.api.client import Client, ClientLike, client_for, location_of, remembering, store_of
-from evalbook.api.experiments import Experiment, ExperimentLike, described
+from evalbook.api.experiments import Experiment, described
+from evalbook.api.finding import (
+    ExperimentLike,
+    FileReader,
+    Found,
+    file_reader,
+    members_of,
+    resolve,
+    systems_in,
+)
 from evalbook.api.labels import require_alpha
-from evalbook.api.result_files import find_or_read, systems_in
 from evalbook.api.summary_metrics import stored_classifications, summary_metrics
-from evalbook.api.tags import is_tag
 from evalbook.binding.steps import Evaluators
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.store.protocol import Store
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,66 +101,40 @@ def rank(
     'upper'
     """
     require_alpha(alpha)
-    found: list[tuple[Client, ExperimentRecord]]
-    if isinstance(experiments, str | os.PathLike):
-        experiments = os.fspath(experiments)
-        if not members_of(store_of(client_for(client)), experiments):
-            _refuse_one_experiment(store_of(client_for(client)), experiments)
-            experiments = systems_in(experiments, metric) or experiments
-    if isinstance(experiments, Sweep | str):
-        whole = get_sweep(experiments, client=client)
-        home = client_for(None, whole)
-        found = [(home, record) for record in members_of(store_of(home), whole.id)]
-    elif isinstance(experiments, Iterable) and len(given := list(experiments)) > 1:
-        found = _find_all(_with_variants(given, client), client, metric)
-    else:
-        raise UsageError(f"rank takes a sweep, or two or more experiments, not {experiments!r}.")
-    ids = [record.id for _, record in found]
-    if twice := next((each for at, (_, each) in enumerate(found) if each.id in ids[:at]), None):
-        raise UsageError(f"{twice.name!r} ({twice.id}) is given twice. Keep one.")
-    results = [load_results(store_of(home), record) for home, record in found]
-    infos = [described(Experiment, home, record) for home, record in found]
+    found = find_entries(experiments, client, file_reader([metric]))
+    results = [load_results(*each.stored) for each in found]
+    infos = [described(Experiment, each.client, each.record) for each in found]
     return rank_results(results, infos, metric, by, cluster, float(alpha), summary_evaluators)
 
 
-def _refuse_one_experiment(store: Store, reference: str) -> None:
-    if _names_an_experiment(store, reference):
-        raise UsageError(
-            f"{reference!r} is one experiment. rank takes a sweep, or two or more experiments."
-        )
+def find_entries(given: object, client: ClientLike, read_file: FileReader) -> list[Found]:
+    """A sweep stands for its variants, and a lone file for its systems."""
+    listed: list[object] = [*given] if isinstance(given, Iterable) else [given]
+    if isinstance(given, str | os.PathLike):
+        name, store = os.fspath(given), store_of(client_for(client))
+        if store.experiments(name) and not members_of(store, name):
+            raise UsageError(
+                f"{name!r} is one experiment. rank takes a sweep, or two or more experiments."
+            )
+        systems = [] if members_of(store, name) else systems_in(name, read_file)
+        listed = [*systems] or [get_sweep(name, client=client)]
+    elif len(listed) < 2 and not any(isinstance(each, Sweep) for each in listed):
+        raise UsageError(f"rank takes a sweep, or two or more experiments, not {given!r}.")
+    references = [variant for each in listed for variant in _variants(each, client)]
+    found = resolve(*references, client=client, read_file=read_file)
+    ids = [each.record.id for each in found]
+    if twice := next((each.record for at, each in enumerate(found) if ids[at] in ids[:at]), None):
+        raise UsageError(f"{twice.name!r} ({twice.id}) is given twice. Keep one.")
+    return found
 
 
-def _names_an_experiment(store: Store, reference: str) -> bool:
-    return any(reference in (each.id, each.name) for each in store.experiments())
-
-
-def _with_variants(given: list[Any], client: ClientLike) -> list[ExperimentLike]:
-    """A sweep stands for its variants, so that they can be ranked beside what is in use."""
-
-    def variants(each: Any) -> list[Any]:
-        if isinstance(each, str):
-            store = store_of(client_for(client))
-            if members_of(store, each) and not _names_an_experiment(store, each):
-                each = get_sweep(each, client=client)
-        return each.experiments if isinstance(each, Sweep) else [each]
-
-    return [found for each in given for found in variants(each)]
-
-
-def _find_all(
-    given: list[ExperimentLike], client: ClientLike, metric: str | None
-) -> list[tuple[Client, ExperimentRecord]]:
-    """An object is read from its own store. A tag is that of the first other one's dataset."""
-    found = {
-        at: find_or_read(each, None if hasattr(each, "_client") else client, [metric])
-        for at, each in enumerate(given)
-        if not is_tag(each)
-    }
-    beside = next((Stored(store_of(home), record) for home, record in found.values()), None)
-    return [
-        found.get(at) or find_or_read(each, client, [metric], beside)
-        for at, each in enumerate(given)
-    ]
+def _variants(given: object, client: ClientLike) -> Sequence[object]:
+    if isinstance(given, str):
+        store = store_of(client_for(client))
+        if not members_of(store, given) or store.experiments(given):
+            return [given]
+        return get_sweep(given, client=client).experiments
+    return get_sweep(given).experiments if isinstance(given, Sweep) else [given]
 
 
 def rank_results(
@@ -199,15 +177,6 @@ def scored_metrics(results: Sequence[Results]) -> list[str]:
         name for each in results for name in default_metrics(each) if each.metrics[name].has_scores
     )
     return list(dict.fromkeys(names))
-
-
-def members_of(store: Store, reference: str) -> list[ExperimentRecord]:
-    """Of the sweep with this id, or the newest with this name, in the grid's order."""
-    newest_first = [(each.sweep, each) for each in store.experiments() if each.sweep]
-    named = [place.id for place, _ in newest_first if reference in (place.id, place.name)]
-    chosen = reference if reference in named else next(iter(named), None)
-    members = [(place.index, each) for place, each in newest_first if place.id == chosen]
-    return [record for _, record in sorted(members, key=lambda each: each[0])]
 
 
 def sweep_of(client: Client, members: list[ExperimentRecord]) -> Sweep:

@@ -7,16 +7,20 @@ from typing import Any
 
 from opentelemetry.trace import TracerProvider
 
-from evalbook.analysis.changes import Stored
 from evalbook.api.arguments import read_name
 from evalbook.api.client import ClientLike, store_of
-from evalbook.api.deciding import locate
 from evalbook.api.early_stopping import stopping_early
-from evalbook.api.experiments import Experiment, ExperimentLike, find_experiment
+from evalbook.api.experiments import Experiment
+from evalbook.api.finding import (
+    ExperimentLike,
+    Found,
+    SeveralTagged,
+    file_reader,
+    resolve,
+)
 from evalbook.api.grid import stored_arguments
 from evalbook.api.launch import launch
 from evalbook.api.staging import DatasetLike, read_metadata, stage
-from evalbook.api.tags import SeveralTagged, is_tag
 from evalbook.binding.params import read_params
 from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps, task_step
 from evalbook.engine.options import CacheMode, Log, Options, require_count
@@ -130,10 +134,6 @@ def run_experiment(
     metadata = read_metadata(experiment_metadata)
     if stop_early and baseline is None:
         raise UsageError("stop_early needs something to compare with. Pass a baseline too.")
-    # A wrong name is refused before the dataset is stored. Whose tag is meant is known only then.
-    with suppress(SeveralTagged):
-        if baseline is not None:
-            locate(baseline, client, beside=dataset)
     if allow_changed and reuse is None:
         raise UsageError("allow_changed is about an experiment to reuse. Pass reuse too.")
     if reuse is not None and stop_early:
@@ -141,24 +141,31 @@ def run_experiment(
             "stop_early needs runs in a random order, and reused ones come first. "
             "Leave out one of the two."
         )
+
+    read = file_reader()
+
+    def find(reference: ExperimentLike, new: Found | None = None) -> Found:
+        return resolve(reference, client=client, near=dataset, candidate=new, read_file=read)[0]
+
+    # A wrong name is refused before the dataset is stored. Whose tag is meant is known only then.
+    with suppress(SeveralTagged):
+        if baseline is not None:
+            find(baseline)
     with suppress(SeveralTagged):
         if reuse is not None:
-            earlier = locate(reuse, client, beside=dataset)
-            require_reusable(earlier.record, step, params, allow_changed)
+            require_reusable(find(reuse).record, step, params, allow_changed)
 
     staged = stage(dataset, client, record=record and not dry_run, limit=int(dry_run) or None)
     staged = staged.clustered_by(cluster)
     plan = staged.plan(name, step, scorers, repetitions, experiment_description, metadata, params)
     plan, against = replace(plan, summary_evaluators=summarisers), None
     if reuse is not None:
-        own = Stored(plan.store, plan.record) if is_tag(reuse) else None
-        earlier = locate(reuse, client, beside=dataset, candidate=own)
+        earlier = find(reuse, Found(staged.client, plan.record))
         if doubt := require_reusable(earlier.record, step, params, allow_changed):
             options.log.warning(f"{doubt} Its runs are reused all the same.")
-        plan = plan_reuse(plan, *earlier)
+        plan = plan_reuse(plan, *earlier.stored)
     if baseline is not None:
-        candidate = Stored(plan.store, plan.record)
-        against = locate(baseline, client, beside=dataset, candidate=candidate)
+        against = find(baseline, Found(staged.client, plan.record)).stored
         plan = stopping_early(plan, against, options.log) if stop_early else plan
     full_runs = staged.full_count * repetitions if dry_run else None
     return launch(staged.client, plan, options, against, full_runs)
@@ -230,7 +237,7 @@ def resume_experiment(
         log=Log(logger),
     )
     scorers, summarisers = evaluator_steps(evaluators), summary_steps(summary_evaluators)
-    client, record = find_experiment(experiment, client)
+    [(client, record, _)] = resolve(experiment, client=client)
     step = task_step(task, stored_arguments(record))
     plan = plan_resume(store_of(client), record, step, scorers, allow_changed, options.log)
     return launch(client, replace(plan, summary_evaluators=summarisers), options)
@@ -303,7 +310,7 @@ def evaluate_experiment(
     scorers, summarisers = evaluator_steps(evaluators), summary_steps(summary_evaluators)
     if not scorers and not summarisers:
         raise UsageError("There is nothing to score with. Pass at least one evaluator.")
-    client, record = find_experiment(experiment, client)
+    [(client, record, _)] = resolve(experiment, client=client)
     if dataset is None:
         plan = plan_scoring(store_of(client), record, scorers, options.log)
     else:

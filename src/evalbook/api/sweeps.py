@@ -13,11 +13,14 @@ from evalbook.analysis.ranking import require_margin
 from evalbook.analysis.results import load_results
 from evalbook.api.arguments import read_name
 from evalbook.api.client import ClientLike, store_of
+from evalbook.api.finding import (
+    members_of,
+)
 from evalbook.api.grid import Grid, Tasks, variants_of
 from evalbook.api.labels import require_alpha
 from evalbook.api.launch_sweep import launch_sweep
 from evalbook.api.racing import Racing, race_metric
-from evalbook.api.ranking import Sweep, members_of
+from evalbook.api.ranking import Sweep
 from evalbook.api.staging import DatasetLike, Staged, read_metadata, stage
 from evalbook.binding.params import read_params
 from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps

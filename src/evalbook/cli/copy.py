@@ -5,7 +5,10 @@ import shlex
 import click
 
 from evalbook.api.client import Client, location_of, store_of
-from evalbook.api.experiments import find_experiment, get_experiment
+from evalbook.api.experiments import get_experiment
+from evalbook.api.finding import (
+    resolve,
+)
 from evalbook.cli.common import client_option, json_option, say, show_json
 from evalbook.errors import UsageError
 from evalbook.report import words
@@ -29,7 +32,7 @@ def copy(experiment: str, location: str, client: str | None, as_json: bool) -> N
             "`evalbook experiments export`."
         )
     target = Client(location)
-    source, record = find_experiment(experiment, client)
+    [(source, record, _)] = resolve(experiment, client=client)
     copied = copy_experiment(store_of(source), store_of(target), record)
     runs, shown = sum(store_of(target).count_runs(record.id)), location_of(target)
     left = [tag for tag in record.tags if tag not in get_experiment(record.id, client=target).tags]

@@ -21,7 +21,7 @@ from evalbook.cli.common import (
     show_json,
 )
 from evalbook.cli.loading import load, load_evaluators
-from evalbook.cli.result_files import reading_files, reading_options
+from evalbook.cli.result_files import experiments_named, flags_in_errors, reading_options
 from evalbook.errors import UsageError
 from evalbook.report.comparison import show_comparison, show_conditions, show_warnings
 from evalbook.report.comparison_words import doubts
@@ -145,8 +145,9 @@ def compare(
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
     """
     require_one_format(as_json, markdown)
-    with reading_files(arguments):
-        comparison = deciding.compare(baseline, candidate, **arguments)
+    with flags_in_errors():
+        old, new = experiments_named(arguments, baseline, candidate)
+        comparison = deciding.compare(old, new, **arguments)
     if as_json:
         explained = {"explanation": comparison.explain().to_dict()} if explain else {}
         show_json(comparison.to_dict() | explained)
@@ -183,13 +184,19 @@ def compare(
 )
 @_comparison_options
 def check(
-    experiment: str, junit: Path | None, as_json: bool, markdown: bool, **arguments: Any
+    experiment: str,
+    baseline: str | None,
+    junit: Path | None,
+    as_json: bool,
+    markdown: bool,
+    **arguments: Any,
 ) -> None:
     """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
     require_one_format(as_json, markdown)
     started = time.monotonic()
-    with reading_files(arguments):
-        checked = deciding.run_check(experiment, **arguments)
+    with flags_in_errors():
+        *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
+        checked = deciding.run_check(new, baseline=next(iter(old), baseline), **arguments)
     if junit:
         write_file(junit, junit_xml(checked, time.monotonic() - started))
     comparison = checked.comparison

@@ -7,15 +7,19 @@ from typing import Any
 import click
 from rich.table import Table
 
+from evalbook.analysis.changes import Stored
 from evalbook.analysis.summary import Summary
-from evalbook.api.deciding import locate
+from evalbook.api.client import store_of
 from evalbook.api.experiments import (
     Experiment,
     delete_experiment,
-    find_experiment,
+    described,
     get_experiment,
     get_experiment_runs,
     list_experiments,
+)
+from evalbook.api.finding import (
+    resolve,
 )
 from evalbook.cli import naming
 from evalbook.cli.common import (
@@ -139,17 +143,15 @@ def show_(
     **which: Any,
 ) -> None:
     """Show an experiment's summary and its first runs."""
-    found = get_experiment(experiment, client=client)
+    [(home, record, _)] = resolve(experiment, client=client)
+    found = described(Experiment, home, record)
     summary, runs = found.summary(), get_experiment_runs(found, **which)
     explanation = None if explain is None else found.explain(explain or None)
-    rescored = [
-        asdict(each) | {"at": to_datetime(each.at)}
-        for each in find_experiment(found, None)[1].rescored
-    ]
+    rescored = [asdict(each) | {"at": to_datetime(each.at)} for each in record.rescored]
     if html:
         from evalbook.report.html.documents import experiment_report
 
-        write_file(html, experiment_report(locate(found, None, beside=None)))
+        write_file(html, experiment_report(Stored(store_of(home), record)))
         say(f"Wrote {html}.")
     if as_json:
         explained = {"explanation": explanation.to_dict()} if explanation else {}

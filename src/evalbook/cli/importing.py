@@ -5,8 +5,10 @@ from typing import Any
 import click
 
 from evalbook.analysis.results import load_results
-from evalbook.api.deciding import locate
 from evalbook.api.experiments import Experiment
+from evalbook.api.finding import (
+    resolve,
+)
 from evalbook.api.importing import import_experiment
 from evalbook.cli.common import options, param_option
 from evalbook.cli.datasets import ReadsFile
@@ -38,7 +40,7 @@ def import_(file: str, as_json: bool, **arguments: Any) -> None:
 
 
 def _scoring_failed(experiment: Experiment) -> bool:
-    stored = locate(experiment, None, beside=None)
+    stored = resolve(experiment, client=None)[0].stored
     ran = {name: each for name, each in stored.record.evaluators.items() if each.code.fingerprint}
     grids = load_results(*stored).metrics.values()
     return not all(each.finished for each in ran.values()) or any(

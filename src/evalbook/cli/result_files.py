@@ -2,13 +2,19 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
 
-from evalbook.api.experiments import Experiment
-from evalbook.api.result_files import file_reader
+from evalbook.api.client import ScratchClient
+from evalbook.api.experiments import Experiment, described
+from evalbook.api.finding import (
+    ExperimentLike,
+    FileReader,
+    Found,
+    resolve,
+)
 from evalbook.cli.common import options
 from evalbook.errors import DataError, UsageError
 
@@ -81,31 +87,33 @@ def flags_in_errors() -> Iterator[None]:
         ) from None
 
 
-@contextlib.contextmanager
-def reading_files(arguments: dict[str, Any]) -> Iterator[None]:
-    """Takes `reading_options` out of the arguments, and applies them to files in the block."""
+def with_files_read(
+    arguments: dict[str, Any], find: Callable[[FileReader], list[Found]]
+) -> list[Experiment] | None:
+    """Takes `reading_options` out of the arguments. If any is given, finds the experiments."""
     how = given({name: arguments.pop(name) for name in (*_FLAGS, *_OF_FILES, "evaluators")})
-    read: list[str] = []
 
-    def read_file(path: str, system: str | None, name: str) -> Experiment:
+    def read_file(path: str, system: str | None, name: str) -> Found:
         from evalbook.api.importing import import_experiment
         from evalbook.cli.running import call
 
-        read.append(path)
         usual = {"evaluators": (), "summary_evaluators": (), "name": name, "record": False}
         ending = call(import_experiment, path, **usual | how | given({"system": system}))
-        experiment: Experiment = ending.experiment
-        return experiment
+        return resolve(ending.experiment, client=None)[0]
 
-    token = file_reader.set(read_file if how else None)
-    try:
-        with flags_in_errors():
-            yield
-    finally:
-        file_reader.reset(token)
-    if how and not read:
-        first = next(iter(how))
+    if not how:
+        return None
+    found = find(read_file)
+    if not any(isinstance(each.client, ScratchClient) for each in found):
         raise UsageError(
-            f"{_short_flag(first)} applies to "
-            "a file of results, and these are stored experiments. Leave it out."
+            f"{_short_flag(next(iter(how)))} applies to a file of results, and these are stored "
+            "experiments. Leave it out."
         )
+    return [described(Experiment, each.client, each.record) for each in found]
+
+
+def experiments_named(arguments: dict[str, Any], *references: str) -> Sequence[ExperimentLike]:
+    def find(read_file: FileReader) -> list[Found]:
+        return resolve(*references, client=arguments["client"], read_file=read_file)
+
+    return with_files_read(arguments, find) or references

@@ -10,7 +10,9 @@ from typing import Any
 import click
 
 from evalbook.analysis.summary import Summary
-from evalbook.api.experiments import find_experiment
+from evalbook.api.finding import (
+    resolve,
+)
 from evalbook.api.launch import Ending, report_ending
 from evalbook.api.running import evaluate_experiment, resume_experiment, run_experiment
 from evalbook.cli.common import client_option, json_option, options, param_option, show, show_json
@@ -127,7 +129,7 @@ def run(as_json: bool, **arguments: Any) -> None:
 @engine_options
 def resume(experiment: str, task: str | None, as_json: bool, **arguments: Any) -> None:
     """Run what is missing or failed, and score what is unscored."""
-    arguments["client"], record = find_experiment(experiment, arguments["client"])
+    [(arguments["client"], record, _)] = resolve(experiment, client=arguments["client"])
     task = task or record.task.location
     if task is None:
         raise UsageError(

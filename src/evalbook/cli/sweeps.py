@@ -1,5 +1,6 @@
 """`evalbook sweep` and `rank`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from evalbook.cli.deciding import (
     write_file,
 )
 from evalbook.cli.experiments import experiment_json
-from evalbook.cli.result_files import reading_files, reading_options
+from evalbook.cli.result_files import flags_in_errors, reading_options, with_files_read
 from evalbook.cli.running import call_new_run, engine_options, new_run_options
 from evalbook.cli.values import Written, read_value
 from evalbook.report.markdown import escaped
@@ -116,8 +117,10 @@ def rank(
 ) -> None:
     """Say which variants of a sweep, or which of several experiments, could be the best."""
     require_one_format(as_json, markdown)
-    with reading_files(arguments):
-        found = ranking.rank(experiments if experiments[1:] else experiments[0], **arguments)
+    named = experiments if experiments[1:] else experiments[0]
+    with flags_in_errors():
+        read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
+        found = ranking.rank(read or named, **arguments)
     if html:
         from evalbook.report.html.documents import ranking_report
 

@@ -8,14 +8,13 @@ from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache, cached
 
-from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison, subject_between
 from evalbook.analysis.explanation import Depth, Explanation, explain
 from evalbook.analysis.labelling import Sample, sample_for
 from evalbook.analysis.metrics import default_metrics
 from evalbook.analysis.results import Results, load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.api.deciding import compare_stored
+from evalbook.api.deciding import compare_loaded
 from evalbook.api.summary_metrics import subject_for
 from evalbook.jsonable import canonical, decode
 from evalbook.rows.datasets import Selection, hash_text
@@ -78,12 +77,9 @@ class AnalysisCache:
         /,
     ) -> Comparison:
         """`summary` names a stored classification that is judged too."""
-        old, new = Stored(self._store, baseline), Stored(self._store, candidate)
         before, after = self.results(baseline), self.results(candidate)
         metrics = None if summary is None else [*default_metrics(before, after), summary]
-        return compare_stored(
-            old, new, metrics=metrics, by=by, loaded=after, loaded_baseline=before
-        )
+        return compare_loaded(before, after, metrics=metrics, by=by)
 
     def _explanation(
         self,

@@ -11,8 +11,10 @@ from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
-from evalbook.analysis.changes import Stored
-from evalbook.api.tags import find_tagged, is_tag
+from evalbook.api.finding import (
+    Found,
+    resolve,
+)
 from evalbook.errors import EvalbookError, NotFoundError, StoreError, UsageError, suggest
 from evalbook.report.html.environment import POLICY, environment, url
 from evalbook.rows.experiments import ExperimentRecord
@@ -68,22 +70,11 @@ class Visit:
     def experiment(
         self, reference: str, candidate: ExperimentRecord | None = None
     ) -> ExperimentRecord:
-        """By id, name or tag. Unlike the library, it never takes a name for a file."""
-        found, other_than = self.store.experiments(reference), candidate and candidate.id
-        if not found and is_tag(reference):
-            beside = Stored(self.store, candidate) if candidate else None
-            found = [find_tagged(self.store, reference, beside)]
-            reference = found[0].id
-        by_id = [record for record in found if record.id == reference]
-        for record in by_id or [record for record in found if record.id != other_than]:
-            self.watched.append(record)
-            return record
-        names = dict.fromkeys(each.name for each in self.store.experiments())
-        raise NotFoundError(
-            f"Only one experiment is named {reference!r}, and a comparison takes two."
-            if found
-            else f"There is no experiment {reference!r}. {suggest(reference, names)}"
-        )
+        client = self.request.app.state.client
+        beside = None if candidate is None else Found(client, candidate)
+        [found] = resolve(reference, client=client, candidate=beside)
+        self.watched.append(found.record)
+        return found.record
 
     def text(self, name: str) -> str | None:
         """`None` if it is absent, or empty as a form's unused field is."""
