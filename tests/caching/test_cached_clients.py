@@ -430,14 +430,18 @@ def test_a_failing_variant_changes_no_other_variants_answers(model, llm):
     assert outputs(before) == outputs(after)
 
 
-def test_a_resume_asks_anew_for_the_reply_that_it_failed_on(model, llm):
+@pytest.mark.parametrize("how", ["a resume", "a new run"])
+def test_code_with_a_counter_still_asks_anew_for_the_reply_that_it_failed_on(model, llm, how):
+    calls = []
+
     def task(input):
+        calls.append(input)
         return 1 / int(ask(llm, input)[-1])
 
     first = run(numbers(1), task)
     assert "ZeroDivisionError" in only_run(first).error
-    assert outputs(eb.resume_experiment(first, task, progress=False)) == [1]
-    assert len(model.requests) == 2
+    again = eb.resume_experiment(first, task) if how == "a resume" else run(numbers(1), task)
+    assert (outputs(again), len(model.requests)) == ([1], 2)
 
 
 def test_a_reply_that_was_asked_anew_is_replayed_until_a_refresh(llm, asked):

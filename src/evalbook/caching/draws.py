@@ -29,6 +29,7 @@ from evalbook.tracing.usage import CACHE_HITS, CACHE_MISSES, CACHED_AT
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
+CACHE_FAULT = "The cache cannot be"
 _EMPTY = "null"
 
 
@@ -255,5 +256,5 @@ async def _try(
         return await cache.use(operation, writes=writes, blocks=blocks)
     except Exception as error:  # Whatever is wrong with the cache, the run goes on.
         outcome = "written, so calls are not kept" if writes else "read, so calls are paid for"
-        use.problem = use.problem or f"The cache cannot be {outcome}. {error}"
+        use.problem = use.problem or f"{CACHE_FAULT} {outcome}. {error}"
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opentelemetry.trace import Tracer
 
 from evalbook.binding.steps import Step
-from evalbook.caching.draws import CacheUse, drop_last
+from evalbook.caching.draws import CACHE_FAULT, CacheUse, drop_last
 from evalbook.engine.budget import Budget
 from evalbook.engine.calls import Attempt
 from evalbook.engine.executors.local import CHEAP_MICROSECONDS, Executor
@@ -161,7 +161,8 @@ class Worker:
             # It may be what the call choked on, and would fail every later run of this code too.
             await drop_last(self.plan.cache, use, blocks=False)
         if use.problem:
-            advice = _NO_PASSWORD if self._workers_lack_password() else ""
+            is_out_of_reach = use.problem.startswith(CACHE_FAULT)
+            advice = _NO_PASSWORD if is_out_of_reach and self._workers_lack_password() else ""
             self.warnings.once(use.problem.partition(",")[0], use.problem + advice)
 
     def _workers_lack_password(self) -> bool:
