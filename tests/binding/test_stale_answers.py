@@ -112,6 +112,7 @@ def test_a_file_that_an_argument_names_matters_to_that_call_alone():
     assert (outputs(again), hits(again)) == (["new", "old", "old"], 2)
 
 
+@pytest.mark.slow
 def test_a_file_that_appears_or_is_read_natively_is_a_miss():
     polars = pytest.importorskip("polars")
 
@@ -125,6 +126,11 @@ def test_a_file_that_appears_or_is_read_natively_is_a_miss():
         found += outputs(run(numbers(1), task))
     Path("extra.txt").touch()
     assert found + outputs(run(numbers(1), task)) == ["aFalse", "aFalse", "bFalse", "bTrue"]
+    earlier = run(numbers(1), task, cache=False)
+    run(numbers(2), task, reuse=earlier)
+    polars.DataFrame({"text": ["c"]}).write_parquet("pages.parquet")
+    with pytest.raises(eb.UsageError, match=r"pages\.parquet"):
+        run(numbers(2), task, reuse=earlier)
 
 
 def test_what_a_replayed_function_had_read_counts_for_its_callers():

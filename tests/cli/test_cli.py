@@ -13,7 +13,7 @@ from helpers import shout
 
 def answer(input):
     print("thinking")
-    if input == os.environ.get("FAIL_ON"):
+    if input == "c" and os.path.exists("down"):
         raise ConnectionError("down")
     return shout(input)
 
@@ -57,10 +57,10 @@ def test_run_prints_only_its_result_on_stdout(cli):
     assert result.stderr.count("thinking") == 6
 
 
-def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, monkeypatch):
-    monkeypatch.setenv("FAIL_ON", "c")
+def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, home):
+    (home / "down").touch()
     assert "ConnectionError: down" in cli(*RUN, "-e", "bot.py:CHECKS", code=1).stderr
-    monkeypatch.delenv("FAIL_ON")
+    (home / "down").unlink()
     assert cli("resume", "answer").stderr.count("thinking") == 1
     metrics = eb.get_experiment("answer").summary().metrics
     assert {name: each.scored for name, each in metrics.items()} == {
@@ -70,12 +70,12 @@ def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, monkeypatch):
     }
 
 
-def test_resume_finds_summary_ready_made_and_rescored_evaluators(cli, monkeypatch):
-    monkeypatch.setenv("FAIL_ON", "c")
+def test_resume_finds_summary_ready_made_and_rescored_evaluators(cli, home):
+    (home / "down").touch()
     scorers = ("-e", "bot.py:BOTH", "-e", "evalbook.evaluators:exact_match")
     cli(*RUN[:4], *scorers, "--summary-evaluator", "bot.py:finished", code=1)
     cli("evaluate", "answer", "-e", "bot.py:length", code=1)
-    monkeypatch.delenv("FAIL_ON")
+    (home / "down").unlink()
     summary = json.loads(cli("resume", "answer", "--json").stdout)["summary"]
     assert [each["scored"] for each in summary["metrics"].values()] == [3, 3, 3]
     assert summary["totals"]["finished"]["score"] == 3

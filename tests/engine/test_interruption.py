@@ -16,7 +16,7 @@ import evalbook as eb
 from evalbook.api.client import store_of
 from evalbook.store import liveness
 
-# Runs the experiment, or resumes it. From the example numbered HOLD on, tasks wait for a file.
+# Runs the experiment, or resumes it. From example 10 on, or "hold at N", tasks wait for a file.
 JOB = """
     import asyncio, os, sys, time
     from evalbook.engine.runtime import stop
@@ -30,7 +30,8 @@ JOB = """
             file.write(f"{input}\\n")
 
     def held(input):
-        return input >= int(os.environ.get("HOLD", 10)) and not os.path.exists("go")
+        first = max((n for n in range(30) if os.path.exists(f"hold at {n}")), default=10)
+        return input >= first and not os.path.exists("go")
 
     def task(input):
         called(input)
@@ -120,9 +121,9 @@ def test_a_second_signal_or_the_grace_time_ends_the_wait(
     assert (experiment.status, outputs(experiment)) == ("INTERRUPTED", list(range(0, 20, 2)))
 
 
-def test_kills_lose_only_what_was_in_flight(start, script, calls, home, monkeypatch):
+def test_kills_lose_only_what_was_in_flight(start, script, calls, home):
     for hold in (5, 17):
-        monkeypatch.setenv("HOLD", str(hold))
+        (home / f"hold at {hold}").touch()
         process = start(JOB, "sync", 3)
         wait_until(lambda n=hold: str(n + 2) in calls())
         wait_until(lambda n=hold: len(eb.get_experiment("job").evaluation_runs) == n)

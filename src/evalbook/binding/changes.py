@@ -12,7 +12,7 @@ from evalbook.rows.experiments import Code
 
 _PRIVATE = re.compile(r"\._\w*$")
 _NOT_EDITS = ("memo", "unseen")
-_OF_LIBRARIES = ("object", "setting")
+_OF_LIBRARIES = ("object", "attribute")
 
 
 def is_known(code: Code) -> bool:

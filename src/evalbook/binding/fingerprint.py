@@ -291,7 +291,7 @@ class Walk:
             if attributes is None or (not attributes and is_native(kind)):
                 self._opaque(place, value)
             is_standard = package in sys.stdlib_module_names
-            place = _in_library(place, "setting", is_portable=not is_standard)
+            place = _in_library(place, "attribute", is_portable=not is_standard)
         for name, each in (attributes or {}).items():
             inner = place.attribute(name)
             if is_users and objects.is_cached_property(kind, name):
@@ -306,7 +306,7 @@ class Walk:
         try:
             form = objects.pickled_form(value)
         except Exception:
-            if place.kind != "setting":
+            if place.kind != "attribute":
                 self.parts[place.name] = UNSEEN
             return
         with self._as_one(place.within("'s contents")._replace(is_portable=False)) as inner:
@@ -338,8 +338,9 @@ class Walk:
                 self._function(place, value)
         elif issubclass(kind, functools.partial):
             self._value(place, value.func)
-            self._variables(place, {f"argument {n}": v for n, v in enumerate(value.args, 1)})
-            self._variables(place, value.keywords)
+            given = place._replace(kind="setting") if place.kind == "constant" else place
+            self._variables(given, {f"argument {n}": v for n, v in enumerate(value.args, 1)})
+            self._variables(given, value.keywords)
         elif kind is MethodType:
             self._value(place, value.__func__)
             self._value(place.variable("self"), value.__self__)
@@ -411,7 +412,7 @@ class Walk:
             self._value(place.variable("cases"), list(vars(function)["registry"].items()))
             return
         if package != "evalbook":
-            place = _in_library(place, "setting", is_portable=not is_standard)
+            place = _in_library(place, "attribute", is_portable=not is_standard)
         self._variables(place, {k: v for k, v in _enclosed(function).items() if v is not wrapped})
 
     def _has_own_code(self, function: FunctionType) -> bool:
@@ -578,7 +579,7 @@ class Walk:
 
 
 def _in_library(place: Place, kind: Kind, *, is_portable: bool = True) -> Place:
-    kind = place.kind if place.kind in ("setting", "memo") else kind
+    kind = place.kind if place.kind in ("attribute", "memo") else kind
     return place._replace(kind=kind, is_portable=place.is_portable and is_portable)
 
 

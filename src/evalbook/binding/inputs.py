@@ -66,9 +66,7 @@ class Watch:
     def steady(self) -> Parts:
         """What was read, with what the call itself went on to change set apart as a memo."""
         return {
-            name: f"memo {LOCAL} {Part.of(part).exact}"
-            if name in self.written and part != present(name)
-            else part
+            name: as_memo(part) if name in self.written and part != present(name) else part
             for name, part in list(self.found.items())
         }
 
@@ -118,6 +116,10 @@ def gather_from_worker(known: Parts, found: Parts) -> None:
     new = {name: part for name, part in found.items() if known.get(name) not in (part, UNSEEN)}
     differ = (n for n, part in new.items() if part.startswith(_KINDS) and part != present(n))
     gather(known, new | {name: UNSEEN for name in differ if name not in known})
+
+
+def as_memo(part: str) -> str:
+    return f"memo {LOCAL} {Part.of(part).exact}"
 
 
 def is_input(name: str) -> bool:

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple, TypeAlias
 Kind: TypeAlias = Literal[
     "function",
     "constant",
+    "setting",  # Given to a partial.
     "object",  # A library's, by its class.
-    "setting",  # Within a library's object.
+    "attribute",  # Within a library's object.
     "memo",  # What may differ with no edit, such as the contents of a functools.cache.
     "file",
     "variable",  # Of the environment.

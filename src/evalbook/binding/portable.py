@@ -31,7 +31,7 @@ def users_modules() -> dict[str, ModuleType]:
 def portable_fingerprint(function: object, modules: frozenset[str]) -> Parts:
     """A fingerprint that needs no source file. `modules` names the user's own on every machine."""
     parts = _PortableWalk(modules).through(function).items()
-    return {name: part for name, part in parts if not part.startswith(("setting", "memo"))}
+    return {name: part for name, part in parts if not part.startswith(("attribute", "memo"))}
 
 
 def mismatches(sent: Parts, found: Parts) -> list[Mismatch]:

@@ -5,8 +5,8 @@ import time
 from dataclasses import replace
 
 from evalbook.binding.changes import as_run
-from evalbook.binding.fingerprint import fingerprint
-from evalbook.binding.inputs import was_made_since
+from evalbook.binding.fingerprint import Walk, fingerprint
+from evalbook.binding.inputs import as_memo, file_name, present, was_made_since
 from evalbook.binding.steps import Step
 from evalbook.engine.plans import Plan, already_running
 from evalbook.engine.runtime.stop import Reason
@@ -20,7 +20,12 @@ class Lease:
         located = {step.name: step.location for step in plan.summary_evaluators if step.location}
         self.plan, self.owner = plan, owner
         self._began = time.time()
-        self._before = {step.key: fingerprint(step.function) for step in plan.steps}
+        walks = {step.key: Walk() for step in plan.steps}
+        self._before = {step.key: walks[step.key].through(step.function) for step in plan.steps}
+        self._named_files = {
+            key: {name: present(name) for name in map(file_name, walk.files)}
+            for key, walk in walks.items()
+        }
         # After a kill, nobody would know what had changed, so the worst is stored until the end.
         scorers = [step.name for step in plan.evaluators]
         self._record = replace(
@@ -95,4 +100,8 @@ class Lease:
             inputs = {
                 n: part for n, part in inputs.items() if not was_made_since(n, part, self._began)
             }
+        # Whether a call read these is not known, so they hold up a reuse and not a resume.
+        for name, part in self._named_files[step.key].items():
+            if part == present(name):
+                inputs.setdefault(name, as_memo(part))
         return as_run(code, self._before[step.key], fingerprint(step.function), inputs)
