@@ -101,5 +101,5 @@ def test_a_replay_below_a_span_that_is_never_current_is_not_paid_for(model):
         return round(only_run(run(numbers(1), task)).usage.paid / 0.00257)
 
     assert [paid((True, "a"), (True, "b")) for _ in range(2)] == [2, 0]
-    assert paid((True, "a"), (True, "new")) >= 1
-    assert paid((True, "a"), (False, "a")) >= 1
+    assert paid((True, "a"), (True, "new")) == 1
+    assert paid((True, "a"), (False, "a")) == 1

@@ -161,6 +161,7 @@ class Draws:
             marks[name] = marks.get(name, 0) + 1
             if made_at is not None:
                 marks[CACHED_AT] = made_at
+                span.add_event(CACHE_HITS, {CACHED_AT: made_at})
             span.set_attributes(marks)
 
 

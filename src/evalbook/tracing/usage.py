@@ -132,7 +132,8 @@ def model_calls(spans: Sequence[SpanRow]) -> list[ModelCall]:
     billed = (sighting_of(span, attributes[span.span_id]) for span in spans if is_billed(span))
     groups = grouped_by_call(billed, parents)
     calls = []
-    for group, replayed_at in zip(groups, _replayed_at(groups, attributes, parents), strict=True):
+    replays = _replayed_at(groups, spans, attributes, parents)
+    for group, replayed_at in zip(groups, replays, strict=True):
         # The innermost span is nearest to what the provider said.
         ids = sorted((each.span_id for each in reversed(group)), key=lambda id: id not in tokens)
         line = [attributes[id] for id in (*ids, *ancestors(ids[0], parents))]
@@ -157,13 +158,14 @@ def sighting_of(span: SpanRow | Span, attributes: dict[str, Json]) -> Sighting:
 
 def _replayed_at(
     calls: list[list[Sighting]],
+    spans: Sequence[SpanRow],
     attributes: Mapping[str, dict[str, Json]],
     parents: Mapping[str, str | None],
 ) -> list[int | None]:
     """For each call that came from the cache, when it was paid for.
 
     The cache marks the current span. That is the call's own, one within it or, since LangChain's
-    spans are never current, one above it.
+    spans are never current, one above it. There, the time of a hit tells whose it is.
     """
     marked = {
         id: each for id, each in attributes.items() if CACHED_AT in each or CACHE_MISSES in each
@@ -173,17 +175,18 @@ def _replayed_at(
         for holder in (id, *ancestors(id, parents)):
             within[holder].append(marks)
     found = [[marks for each in call for marks in within[each.span_id]] for call in calls]
-    below = defaultdict(list)
-    for own, call in zip(found, calls, strict=True):
-        if marked and not own:
-            above = (id for id in ancestors(call[-1].span_id, parents) if id in marked)
-            below[next(above, "")].append(own)
-    for id, marks in marked.items():
-        if marks.get(CACHE_HITS) == len(below[id]):
-            for own in below[id]:
-                own.append(marks)
+    for span in (span for span in spans if span.span_id in marked):
+        below = [
+            (call[0], own)
+            for call, own in zip(calls, found, strict=True)
+            if not own and span.span_id in ancestors(call[-1].span_id, parents)
+        ]
+        below.sort(key=lambda each: each[0].end)  # Of parallel calls, a replay ends first.
+        for hit in (each for each in decode(span.events) if each["name"] == CACHE_HITS):
+            open_then = (own for seen, own in below if seen.start <= hit["time"] <= seen.end)
+            next((own for own in open_then if not own), []).append(hit["attributes"])
     return [
-        _integer(own[0][CACHED_AT])
+        _integer(own[0].get(CACHED_AT))
         if own and not any(CACHE_MISSES in each for each in own)
         else None
         for own in found
