@@ -26,3 +26,4 @@ def test_evaluate_takes_a_baseline_file(cli, script):
     # The one file is all that is committed.
     Path("copy.db").write_bytes(Path("main.db").read_bytes())
     assert eb.get_experiment("copy.db").summary().metrics["contains"].mean == 0.25
+    cli("experiments", "export", eb.list_experiments()[0].id, "main.db")

@@ -149,7 +149,9 @@ def test_latency_cost_and_errors_are_read_where_they_are_named():
     assert (summary.latency_p50, summary.task_usage.cost) == (1.5, pytest.approx(0.03))
     assert [each.error for each in experiment.runs.values()] == [None, "timed out", None]
     assert summary.metrics["score"].mean == pytest.approx(2 / 3)
-    eb.check(experiment, maximum={"task_latency": 1.5, "task_cost": 0.011}, max_errors=1)
+    eb.check(
+        experiment, maximum={"task_latency": 1.5, "task_cost": 0.011}, max_errors=1, strict=False
+    )
     free = imported(table("id,output,score,usd\n1,a,1,0\n"), cost_key="usd")
     eb.check(free, maximum={"task_cost": 0})
 

@@ -27,10 +27,10 @@ from evalbook.binding.steps import Evaluators
 from evalbook.engine.jobs import shuffled
 from evalbook.engine.options import require_count
 from evalbook.errors import CheckFailed, UsageError
+from evalbook.jsonable import printable
 from evalbook.report import comparison_words as wording
 from evalbook.report.comparison import show_comparison
 from evalbook.report.terminal import plain
-from evalbook.report.words import printable
 
 
 def compare(

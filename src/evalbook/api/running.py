@@ -1,8 +1,9 @@
 """Running, resuming and re-scoring experiments: each checks its arguments, and makes a plan."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from opentelemetry.trace import TracerProvider
@@ -26,6 +27,7 @@ from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps, t
 from evalbook.engine.options import CacheMode, Log, Options, require_count
 from evalbook.engine.plans import plan_resume, plan_reuse, plan_scoring, require_reusable
 from evalbook.errors import UsageError
+from evalbook.store.copying import staying_a_copy
 from evalbook.tracing.prices import Prices
 
 
@@ -310,7 +312,7 @@ def evaluate_experiment(
     scorers, summarisers = evaluator_steps(evaluators), summary_steps(summary_evaluators)
     if not scorers and not summarisers:
         raise UsageError("There is nothing to score with. Pass at least one evaluator.")
-    [(client, record, _)] = resolve(experiment, client=client)
+    [(client, record, file)] = resolve(experiment, client=client)
     if dataset is None:
         plan = plan_scoring(store_of(client), record, scorers, options.log)
     else:
@@ -319,4 +321,5 @@ def evaluate_experiment(
         settings = record.repetitions, record.description, record.metadata, record.params
         plan = staged.plan(record.name, None, scorers, *settings)
         plan, client = plan_reuse(plan, store_of(client), record), staged.client
-    return launch(client, replace(plan, summary_evaluators=summarisers), options)
+    with staying_a_copy(Path(file), client.close) if file and dataset is None else nullcontext():
+        return launch(client, replace(plan, summary_evaluators=summarisers), options)

@@ -230,7 +230,7 @@ class Draw:
             release(self.claimed, self.draws.span)
 
 
-async def drop_last(cache: Cache, use: CacheUse, *, blocks: bool) -> None:
+async def reject_last(cache: Cache, use: CacheUse, *, blocks: bool) -> None:
     """The last entry proved useless to this code, which asks anew. Other code still replays it."""
     keys, use.last = use.last, []
     use.places.difference_update(keys)

@@ -9,10 +9,9 @@ from rich.console import RenderableType
 
 from evalbook.cli.values import read_value
 from evalbook.errors import UsageError
-from evalbook.jsonable import to_json
+from evalbook.jsonable import printable, to_json
 from evalbook.records import ExperimentInfo
 from evalbook.report.terminal import console
-from evalbook.report.words import printable
 from evalbook.rows.tags import spelt
 
 Command = TypeVar("Command", bound=Callable[..., Any])

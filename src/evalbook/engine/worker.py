@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opentelemetry.trace import Tracer
 
 from evalbook.binding.steps import Step
-from evalbook.caching.draws import CACHE_FAULT, CacheUse, drop_last
+from evalbook.caching.draws import CACHE_FAULT, CacheUse, reject_last
 from evalbook.engine.budget import Budget
 from evalbook.engine.calls import Attempt
 from evalbook.engine.executors.local import CHEAP_MICROSECONDS, Executor
@@ -159,7 +159,7 @@ class Worker:
     async def _tend_cache(self, failure: Failure | None, use: CacheUse) -> None:
         if failure and not failure.throttled and self.plan.cache:
             # It may be what the call choked on, and would fail every later run of this code too.
-            await drop_last(self.plan.cache, use, blocks=False)
+            await reject_last(self.plan.cache, use, blocks=False)
         if use.problem:
             is_out_of_reach = use.problem.startswith(CACHE_FAULT)
             advice = _NO_PASSWORD if is_out_of_reach and self._workers_lack_password() else ""

@@ -14,7 +14,7 @@ from opentelemetry import trace
 
 from evalbook.binding.signature import is_async
 from evalbook.caching.clients import cached_client, is_cached_client, is_client
-from evalbook.caching.draws import current_draws, drop_last, finish
+from evalbook.caching.draws import current_draws, finish, reject_last
 from evalbook.engine.failures import SLOW_DOWN
 from evalbook.errors import DataError, UsageError, require_extra
 from evalbook.tracing.built import KIND
@@ -78,7 +78,7 @@ def with_cache(llm: Any, cache: object) -> Any:
 async def reject_reply(llm: Any) -> None:
     """Keep the client's last reply from being replayed."""
     if (is_cached_client(llm) or is_function(llm)) and (draws := current_draws()):
-        await drop_last(draws.cache, draws.use, blocks=not is_async_client(llm))
+        await reject_last(draws.cache, draws.use, blocks=not is_async_client(llm))
 
 
 def client_or_default(llm: Any, cache: bool = False) -> Any:

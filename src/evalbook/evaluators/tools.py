@@ -8,6 +8,7 @@ from typing import Literal
 from evalbook.binding.evaluator import Evaluator
 from evalbook.binding.identity import Identity
 from evalbook.errors import DataError, UsageError, suggest
+from evalbook.evaluators.cells import unpacked
 from evalbook.evaluators.fields import Fields, parsed_if_json, unit_evaluator, verdict
 from evalbook.evaluators.replies import Call, calls_in, calls_in_text
 from evalbook.evaluators.structure import differences, listed
@@ -109,7 +110,7 @@ def tool_calls(
 
 
 def _expected_calls(expected: Json, with_arguments: bool) -> list[Call]:
-    expected = parsed_if_json(expected)
+    expected = unpacked(parsed_if_json(expected))
     if isinstance(expected, list) and expected and all(type(each) is str for each in expected):
         if with_arguments:
             raise DataError("The expected value lists only names. Pass arguments=False.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from rapidfuzz.distance import Prefix
 
 from evalbook.caching.misses import Mismatch, Miss
+from evalbook.jsonable import printable
 from evalbook.report import words
 from evalbook.rows.cache import CacheOutline
 from evalbook.rows.clock import SECOND, now
@@ -45,4 +46,4 @@ def _difference(found: Mismatch) -> Iterator[str]:
     start = max(0, Prefix.similarity(stored or "", asked or "") - _CHARACTERS_BEFORE)
     for side, text in (("stored", stored), ("asked ", asked)):
         shown = "…" * bool(start) + text[start : start + 100] if text else "(absent)"
-        yield f"    {side}  {words.printable(shown)}{'…' * (len(text or '') > start + 100)}"
+        yield f"    {side}  {printable(shown)}{'…' * (len(text or '') > start + 100)}"

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from evalbook.analysis.gate import Checked
-from evalbook.report.words import printable
+from evalbook.jsonable import printable
 
 
 def junit_xml(checked: Checked, seconds: float) -> bytes:

@@ -7,6 +7,7 @@ from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.explanation import Depth, Explanation, Finding
 from evalbook.analysis.gate import Checked
 from evalbook.analysis.symptoms import Symptom
+from evalbook.jsonable import printable
 from evalbook.report import comparison_words as wording
 from evalbook.report import explanation as explaining
 from evalbook.report import words
@@ -68,7 +69,7 @@ def conditions_markdown(checked: Checked) -> str:
 
 def escaped(text: str) -> str:
     """Text on one line, which makes no markup, link or mention."""
-    line = _SUMMONS.sub(_WORD_JOINER, " ".join(words.printable(text).split()))
+    line = _SUMMONS.sub(_WORD_JOINER, " ".join(printable(text).split()))
     return _MARKUP.sub(r"\\\g<0>", line)
 
 

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from evalbook.report.words import printable
+from evalbook.jsonable import printable
 
 _PLAIN_WIDTH = 160
 

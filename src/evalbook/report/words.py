@@ -3,18 +3,12 @@
 import math
 import re
 
-from evalbook.jsonable import Json, described, encode
+from evalbook.jsonable import Json, described, encode, printable
 from evalbook.records import Usage
 
-# Control characters, and those that reorder text, would act on a terminal rather than show.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NAME_WIDTH = 100
 # Closer than this, two numbers differ only by floating point's rounding.
 _ROUNDING = 1e-9
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def brief(value: Json, width: int = 60) -> str:

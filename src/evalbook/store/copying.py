@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -91,6 +91,19 @@ def copy_to_file(source: Store, record: ExperimentRecord, path: Path) -> None:
     with contextlib.closing(SqliteFile(path)) as database:
         copy_experiment(source, SqlStore(database), record)
         database.seal()
+
+
+@contextlib.contextmanager
+def staying_a_copy(path: Path, close: Callable[[], None]) -> Iterator[None]:
+    """An export that is written to in the block is still one file, which an export may replace."""
+    was_untouched = is_untouched_copy(path)
+    try:
+        yield
+    finally:
+        if was_untouched:
+            close()
+            with contextlib.closing(SqliteFile(path)) as database:
+                database.seal()
 
 
 def is_untouched_copy(path: Path) -> bool:

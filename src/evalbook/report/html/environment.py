@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from evalbook.jsonable import decode
+from evalbook.jsonable import decode, printable
 from evalbook.report import words
 from evalbook.report.html import media, values
 from evalbook.rows.clock import SECOND, to_datetime
@@ -93,4 +93,4 @@ def inline_style_policy() -> str:
 
 def _printable(value: object) -> object:
     is_text = isinstance(value, str) and not isinstance(value, Markup)
-    return words.printable(str(value)) if is_text else value
+    return printable(str(value)) if is_text else value

@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Converter, Json, decode, encode
+from evalbook.jsonable import Converter, Json, decode, encode, printable
 from evalbook.records import Example
-from evalbook.report.words import printable
 from evalbook.sources.corrections import same
 from evalbook.sources.formats.json_files import decode_typed
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evalbook.errors import DataError, suggest
-from evalbook.jsonable import Json
+from evalbook.jsonable import Json, has_more_values
 from evalbook.sources.options import SourceOptions
 from evalbook.sources.reading import (
     MAX_VALUES,
@@ -28,8 +28,6 @@ from evalbook.sources.reading import (
 _SPACE = re.compile(r"\s*")
 _PUNCTUATION = re.compile(r"[\s,:]*")
 _LENIENT = json.JSONDecoder()
-
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
 
 
 def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
@@ -212,14 +210,6 @@ def _position_of(key: str, document: _Document, opening: int) -> int:
     if len(found) > 1:
         raise Unreadable(f"the key {key!r} is repeated. Join its lists.", document.place(found[1]))
     return found[0]
-
-
-def has_more_values(text: str, limit: int, marks: str = ",[{") -> bool:
-    """Counts JSON's values by the marks before them, outside strings, without building any."""
-    if len(text) <= limit or sum(map(text.count, marks)) <= limit:
-        return False
-    marks = re.escape(marks)
-    return bool(re.match(rf'(?:(?:{_STRING}|[^"{marks}]++)*+[{marks}]){{{limit + 1}}}+', text))
 
 
 def _decode_value(text: str) -> Json:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from evalbook.jsonable import Json
-from evalbook.sources.formats.json_files import has_more_values
+from evalbook.jsonable import Json, has_more_values
 from evalbook.sources.reading import Unreadable
 
 if sys.version_info >= (3, 14):

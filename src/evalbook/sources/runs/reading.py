@@ -7,9 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from evalbook.jsonable import has_more_values
 from evalbook.records import Trace
 from evalbook.sources.formats.files import SUFFIXES, open_rows, read_path
-from evalbook.sources.formats.json_files import has_more_values, only_object
+from evalbook.sources.formats.json_files import only_object
 from evalbook.sources.logs import harness, inspect_logs, promptfoo
 from evalbook.sources.reading import Unreadable, read_text
 from evalbook.sources.runs.exports import exported_runs, is_export
