@@ -136,10 +136,21 @@ def test_scoring_again_outdates_the_summaries_that_read_scores(log):
     assert "'share' is 0.25" in reasons(experiment, minimum={"share": 0.9})
 
 
-def test_a_killed_scoring_outdates_them_too(start):
+KILLED_SCORING = """
+import os, sys, time
+
+def correct(input):
+    while input and eb.get_experiment(sys.argv[1]).summary().metrics["correct"].mean == 1:
+        time.sleep(0.01)
+    return os._exit(9) if input else False
+
+eb.evaluate_experiment(sys.argv[1], [correct])
+"""
+
+
+def test_a_scoring_that_is_killed_after_its_first_score_outdates_them_too(start):
     experiment = run(numbers(4), double, [correct], summary_evaluators=[share])
-    code = "import os, sys; eb.evaluate_experiment(sys.argv[1], {'correct': lambda o: os._exit(9)})"
-    assert start(code, experiment.id).wait() == 9
+    assert start(KILLED_SCORING, experiment.id).wait(60) == 9
     assert experiment.summary().totals == {}
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
+
+from typing_extensions import TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
