@@ -20,8 +20,8 @@ import psutil
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.rows.cache import EntryRow
 from evalbook.rows.clock import now
+from evalbook.rows.results import EntryRow
 from evalbook.store.paging import chunks
 
 MESSAGE = {"role": "assistant", "content": "An answer of some length. " * 20}

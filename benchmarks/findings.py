@@ -19,10 +19,9 @@ from pathlib import Path
 import numpy as np
 
 import evalbook as eb
-from evalbook.analysis.candidates import Catalogue
+from evalbook.analysis.slices import Catalogue
 from evalbook.rows.datasets import ExampleRow
-from evalbook.stats.classes import Answers
-from evalbook.stats.resampling import swap_test
+from evalbook.stats.resampling import Answers, swap_test
 from evalbook.stats.search import low_slices
 
 ALPHA = 0.05

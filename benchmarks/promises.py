@@ -19,9 +19,9 @@ from evalbook.analysis.comparison import compare_results
 from evalbook.analysis.gate import Limits, examine
 from evalbook.analysis.lineup import line_up
 from evalbook.analysis.pairing import Pairing
-from evalbook.analysis.racing import RaceCounter
 from evalbook.analysis.ranking import rank_lineup
-from evalbook.stats.racing import Race
+from evalbook.engine.racing import RaceCounter
+from evalbook.stats.betting import Race
 
 results_of = runpy.run_path(str(Path(__file__).with_name("verdicts.py")))["results_of"]
 

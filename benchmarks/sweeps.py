@@ -30,11 +30,11 @@ import numpy as np
 
 import evalbook as eb
 from evalbook.analysis.lineup import line_up
-from evalbook.analysis.racing import RaceCounter
 from evalbook.analysis.ranking import rank_lineup
+from evalbook.engine.racing import RaceCounter
 from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import Drop, Membership
-from evalbook.stats.racing import Race
+from evalbook.stats.betting import Race
 
 results_of = runpy.run_path(str(Path(__file__).with_name("verdicts.py")))["results_of"]
 

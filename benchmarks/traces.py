@@ -20,10 +20,9 @@ from evalbook.rows.clock import SECOND, now
 from evalbook.rows.traces import attribute_hash
 from evalbook.store.paging import chunks
 from evalbook.store.sql import tables
-from evalbook.store.sql.upserts import upsert
-from evalbook.tracing.otlp import read_spans
-from evalbook.tracing.otlp_json import from_json
-from evalbook.tracing.summary import summarise
+from evalbook.store.sql.database import upsert
+from evalbook.tracing.otlp import from_json, read_spans
+from evalbook.tracing.production import summarise
 
 SPANS_PER_TRACE = 5
 SPANS_PER_REQUEST = 512  # The default of OpenTelemetry's batch processor.

@@ -22,8 +22,7 @@ import pytest
 from support import missing_program, wait_until
 
 from evalbook.rows.keys import digest_of, new_secret
-from evalbook.server.app import create_app
-from evalbook.server.listening import http_server, listen, url_of
+from evalbook.server.app import create_app, http_server, listen, url_of
 from evalbook.store.locations import open_store, resolve
 
 PASSWORD = "correct-horse"

@@ -3,14 +3,11 @@
 from evalbook.analysis.agreement import Agreement
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
-from evalbook.analysis.costs import Unpriced
 from evalbook.analysis.differences import Difference, Verdict
 from evalbook.analysis.doubts import Doubt
-from evalbook.analysis.effects import Effect
-from evalbook.analysis.explanation import Explanation, Finding
-from evalbook.analysis.ranking import Entry, Ranking
-from evalbook.analysis.summary import Metric, Summary
-from evalbook.analysis.symptoms import Symptom
+from evalbook.analysis.explanation import Explanation, Finding, Symptom
+from evalbook.analysis.ranking import Effect, Entry, Ranking
+from evalbook.analysis.summary import Metric, Summary, Unpriced
 from evalbook.api.async_running import (
     async_evaluate_experiment,
     async_import_experiment,
@@ -20,7 +17,7 @@ from evalbook.api.async_running import (
 )
 from evalbook.api.caching import cached, clear_cache
 from evalbook.api.client import Client
-from evalbook.api.curation import DatasetDiff
+from evalbook.api.comparing import check, compare
 from evalbook.api.datasets import (
     Dataset,
     create_dataset,
@@ -28,7 +25,6 @@ from evalbook.api.datasets import (
     get_dataset,
     list_datasets,
 )
-from evalbook.api.deciding import check, compare
 from evalbook.api.experiments import (
     Experiment,
     delete_experiment,
@@ -36,12 +32,12 @@ from evalbook.api.experiments import (
     get_experiment_info,
     get_experiment_runs,
     list_experiments,
+    tag_experiment,
+    update_experiment,
 )
 from evalbook.api.importing import import_experiment
 from evalbook.api.labels import add_evaluation, agreement
-from evalbook.api.naming import tag_experiment, update_experiment
 from evalbook.api.pairwise import Judgement, Pairwise, pairwise
-from evalbook.api.production import delete_traces, get_traces, list_projects
 from evalbook.api.ranking import Sweep, get_sweep, rank
 from evalbook.api.running import (
     evaluate_experiment,
@@ -49,9 +45,10 @@ from evalbook.api.running import (
     run_experiment,
 )
 from evalbook.api.sweeps import sweep
-from evalbook.api.traces import get_trace
-from evalbook.attachments.attachment import Attachment
+from evalbook.api.traces import delete_traces, get_trace, get_traces, list_projects
+from evalbook.attachments import Attachment
 from evalbook.binding.evaluator import Evaluator, as_evaluator
+from evalbook.datasets.curation import DatasetDiff
 from evalbook.errors import (
     CheckFailed,
     DataError,

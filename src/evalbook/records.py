@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from evalbook.jsonable import Json
+from evalbook.values import Json
 
 Kind: TypeAlias = Literal["CODE", "LLM", "HUMAN"]
 """Who scores: a program, a model or a person."""

@@ -15,7 +15,7 @@ SEED = 7
 
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
-    monkeypatch.setattr("evalbook.api.early_stopping.new_seed", lambda: SEED)
+    monkeypatch.setattr("evalbook.engine.early_stopping.new_seed", lambda: SEED)
 
 
 def raced(old, new, evaluators=(score,), **options):

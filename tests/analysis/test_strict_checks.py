@@ -8,7 +8,7 @@ import pytest
 from support import correct, double, numbers, run
 
 import evalbook as eb
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Identity
 
 
 def right_below(limit):

@@ -15,8 +15,8 @@ from support import completion, only_run, outputs, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.attachments.content import MAX_BYTES, digest_of
-from evalbook.engine.unsaved import unsaved_path
+from evalbook.attachments import MAX_BYTES, digest_of
+from evalbook.engine.writer import unsaved_path
 from evalbook.evaluators import exact_match, llm_judge
 from evalbook.store.protocol import RunQuery
 from evalbook.store.sql import SqlStore

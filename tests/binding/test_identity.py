@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from evalbook import evaluators as ev
-from evalbook.binding.changes import changed_parts, corrections
-from evalbook.binding.fingerprint import fingerprint
-from evalbook.binding.identity import identity_of
+from evalbook.binding.evaluator import identity_of
+from evalbook.binding.fingerprints.changes import changed_parts, corrections
+from evalbook.binding.fingerprints.walk import fingerprint
 from evalbook.rows.experiments import Code
 
 CLIENT = {"api_key": "none", "base_url": "http://127.0.0.1:9"}

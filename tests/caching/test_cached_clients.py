@@ -388,7 +388,7 @@ def test_the_sdks_own_retry_takes_the_failed_calls_place(model, asked):
 
 
 def test_failed_code_asks_anew_for_its_last_reply_and_a_retry_for_all(llm, asked, monkeypatch):
-    monkeypatch.setattr("evalbook.engine.worker.back_off", lambda failures: 0)
+    monkeypatch.setattr("evalbook.engine.attempts.back_off", lambda failures: 0)
 
     def task(input):
         return int(ask(llm, "then " + ask(llm, input)))

@@ -7,7 +7,7 @@ from support import run
 
 import evalbook as eb
 from evalbook import evaluators as ev
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Identity
 from evalbook.evaluators.fields import Fields, unit_evaluator
 
 

@@ -204,7 +204,7 @@ def test_state_is_no_reason_to_refuse_and_a_doubt_is_a_warning(far, bot, log):
 
 
 def test_a_long_wait_for_workers_is_announced(log, monkeypatch):
-    monkeypatch.setattr("evalbook.engine.executors.loading._QUIET_SECONDS", 0)
+    monkeypatch.setattr("evalbook.engine.workers.starting._QUIET_SECONDS", 0)
     assert outputs(run(numbers(1), abs, executor="processes", logger=log)) == [0]
     assert log.warnings == ["Waiting for a worker to start and load the code."]
 

@@ -19,11 +19,11 @@ from evalbook.store import liveness
 # Runs the experiment, or resumes it. From example 10 on, or "hold at N", tasks wait for a file.
 JOB = """
     import asyncio, os, sys, time
-    from evalbook.engine.runtime import stop
+    from evalbook.engine import interrupts
 
     style = sys.argv[1]
     options = {"concurrency": int(sys.argv[2]), "executor": style if style == "processes" else None}
-    stop.GRACE_SECONDS = float(os.environ.get("GRACE", 60))
+    interrupts.GRACE_SECONDS = float(os.environ.get("GRACE", 60))
 
     def called(input):
         with open("calls", "a") as file:

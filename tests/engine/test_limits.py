@@ -15,16 +15,15 @@ import requests
 from support import completion, double, numbers, only_run, outputs, run
 
 import evalbook as eb
-from evalbook.engine import rate_limiter, worker
-from evalbook.engine.failures import Failure
-from evalbook.engine.runtime import threads
+from evalbook.engine import attempts, limits, threads
+from evalbook.engine.calls import Failure
 
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 
 
 @pytest.fixture
 def quick_back_off(monkeypatch):
-    monkeypatch.setattr(worker, "back_off", lambda failures: 0.001)
+    monkeypatch.setattr(attempts, "back_off", lambda failures: 0.001)
 
 
 @pytest.fixture
@@ -103,7 +102,7 @@ def test_too_many_hung_threads_stop_the_experiment(hang, monkeypatch):
 
 def test_back_off_grows_is_jittered_and_has_a_limit():
     for failures, longest in ((1, 0.5), (3, 2), (10_000, 30)):
-        waits = {rate_limiter.back_off(failures) for _ in range(20)}
+        waits = {limits.back_off(failures) for _ in range(20)}
         assert len(waits) > 1 and all(longest / 2 <= wait <= longest for wait in waits)
 
 
@@ -195,7 +194,7 @@ def test_a_judge_behind_a_tight_limit_scores_every_run(model):
     ("headers", "most"), [({"Retry-After": 3600}, 3), ({"retry-after-ms": 100}, 8)]
 )
 def test_waiting_has_a_limit(model, monkeypatch, headers, most):
-    monkeypatch.setattr(rate_limiter, "MAX_THROTTLED_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "MAX_THROTTLED_SECONDS", 0.5)
     call = callers(model.url)["httpx"]
     model.respond = lambda body: (429, headers, {})
     assert run(numbers(3), lambda input: call()).summary().failed == 3

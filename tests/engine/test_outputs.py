@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import numbers, outputs, run
 
-from evalbook.jsonable import decode, encode, to_json
+from evalbook.values import decode, encode, to_json
 
 
 class Colour(enum.Enum):

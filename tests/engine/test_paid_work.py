@@ -12,7 +12,7 @@ from support import correct, double, numbers, only_run, outputs, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.engine.unsaved import keep_unsaved
+from evalbook.engine.writer import keep_unsaved
 from evalbook.rows.results import Batch
 
 

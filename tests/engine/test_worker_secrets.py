@@ -10,8 +10,8 @@ from servers import PASSWORD, postgres  # noqa: F401
 from support import numbers, run
 
 import evalbook as eb
-from evalbook.engine.executors.dask import DaskPool
-from evalbook.engine.executors.links import Link
+from evalbook.engine.workers.dask import DaskPool
+from evalbook.engine.workers.remote import Link
 
 
 @pytest.mark.slow

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from scoring import fields, replayed
 
 import evalbook as eb
-from evalbook.jsonable import canonical
-from evalbook.report import words
+from evalbook import words
 from evalbook.report.html.diff import side_by_side
 from evalbook.report.html.values import shown
+from evalbook.values import canonical
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(0, 2) | st.sampled_from([1.0, "1", "", " ", "a b"]),

@@ -9,7 +9,7 @@ from servers import served
 from support import only_run, run
 
 import evalbook as eb
-from evalbook.attachments.content import digest_of
+from evalbook.attachments import digest_of
 from evalbook.report.html import documents
 
 SCRIPT = '<script>console.error("it ran")</script>'

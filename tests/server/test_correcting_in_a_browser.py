@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from servers import make_key, served
 
 import evalbook as eb
-from evalbook.jsonable import encode
+from evalbook.values import encode
 
 AWKWARD = {
     "質問": "\n  先頭の改行\t</textarea> &amp; " + "長い文章" * 150 + " \n",

@@ -13,7 +13,7 @@ import evalbook as eb
 from evalbook.api.client import store_of
 from evalbook.rows.clock import SECOND, now
 from evalbook.server.app import create_app
-from evalbook.server.phoenix.ids import global_id
+from evalbook.server.phoenix.shapes import global_id
 
 
 def site(api_key=None):

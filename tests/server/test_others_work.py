@@ -8,7 +8,7 @@ from servers import make_key, postgres, served  # noqa: F401
 from support import correct, double, numbers, only_run, run
 
 import evalbook as eb
-from evalbook.server.phoenix.ids import global_id
+from evalbook.server.phoenix.shapes import global_id
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from support import correct, double, numbers, only_run, run
 import evalbook as eb
 from evalbook.api.client import Client, store_of
 from evalbook.server.app import create_app
-from evalbook.server.phoenix.ids import global_id
+from evalbook.server.phoenix.shapes import global_id
 
 
 def visitor(key=None):

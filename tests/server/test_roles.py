@@ -14,12 +14,11 @@ from support import correct, double, numbers, outputs, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.rows.cache import EntryRow
 from evalbook.rows.keys import ROLES
-from evalbook.rows.results import TASK, Batch, Superseded
+from evalbook.rows.results import TASK, Batch, EntryRow, Superseded
 from evalbook.server import permissions
 from evalbook.server.app import create_app
-from evalbook.server.phoenix.ids import global_id
+from evalbook.server.phoenix.shapes import global_id
 from evalbook.store import wire
 from evalbook.store.protocol import Forbidden, RunQuery, VersionDraft
 

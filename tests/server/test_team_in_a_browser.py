@@ -9,7 +9,7 @@ from servers import make_key, served
 from support import correct, double, numbers, run
 
 import evalbook as eb
-from evalbook.server.phoenix.ids import global_id
+from evalbook.server.phoenix.shapes import global_id
 
 expect.set_options(timeout=30_000)
 

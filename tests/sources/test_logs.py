@@ -12,7 +12,7 @@ import pytest
 from support import only_run, public_data
 
 import evalbook as eb
-from evalbook.sources.logs.archives import zipfile
+from evalbook.importers.logs import zipfile
 
 LOGS = Path(__file__).with_name("logs")
 PASSES = [6, 6, 6, 6, 5, 6, 1, 3, 3, 4, 5, 3, 5, 3, 5, 4, 2, 4, 4, 4]

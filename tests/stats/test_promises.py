@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
-from evalbook.stats.intervals import tango
 from evalbook.stats.means import lowest_mean
+from evalbook.stats.tests import tango
 
 simulation = runpy.run_path(str(ROOT / "benchmarks" / "promises.py"))
 Cell = simulation["Cell"]

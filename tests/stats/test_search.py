@@ -8,8 +8,7 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support
 from support import ROOT, public_data
 
-from evalbook.stats.classes import Answers
-from evalbook.stats.resampling import bootstrap, swap_test
+from evalbook.stats.resampling import Answers, bootstrap, swap_test
 from evalbook.stats.tests import sign_test
 
 simulation = runpy.run_path(str(ROOT / "benchmarks" / "findings.py"))

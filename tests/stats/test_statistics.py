@@ -13,9 +13,8 @@ from scoring import replayed
 from support import ROOT, public_data
 
 import evalbook as eb
-from evalbook.stats.intervals import student, tango
 from evalbook.stats.means import paired_test
-from evalbook.stats.tests import holm, sign_test
+from evalbook.stats.tests import holm, sign_test, student, tango
 
 simulation = runpy.run_path(str(ROOT / "benchmarks" / "verdicts.py"))
 

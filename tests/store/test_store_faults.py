@@ -21,8 +21,7 @@ import evalbook as eb
 from evalbook.api.client import store_of
 from evalbook.rows.results import Batch
 from evalbook.store import liveness, retrying
-from evalbook.store.browsing import RunFilter
-from evalbook.store.protocol import Outage, RunQuery
+from evalbook.store.protocol import Outage, RunFilter, RunQuery
 from evalbook.store.sql import SqlStore, sqlite, tables
 from evalbook.store.sql.postgres import Postgres
 

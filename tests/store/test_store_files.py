@@ -14,8 +14,8 @@ from support import double, numbers, run
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.store.sql import positions, schema, tables
-from evalbook.store.sql import versions as sql_versions
+from evalbook.store.sql import datasets, schema, tables
+from evalbook.store.sql import datasets as sql_versions
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -156,22 +156,22 @@ def test_a_bulk_import_leaves_the_indexes_as_they_were_even_if_it_fails(home, mo
 
 def old_positions(gap):
     kept = st.lists(st.integers(-20, 40), unique=True, max_size=30)
-    return kept.map(lambda ranks: [gap * rank if rank > 0 else positions.NEW for rank in ranks])
+    return kept.map(lambda ranks: [gap * rank if rank > 0 else datasets.NEW for rank in ranks])
 
 
-@given(old_positions(1) | old_positions(3) | old_positions(positions.GAP))
+@given(old_positions(1) | old_positions(3) | old_positions(datasets.GAP))
 def test_positions_rise_even_without_room(old):
-    placed = positions.place(old)
+    placed = datasets.place(old)
     assert len(placed) == len(old)
-    assert all(one < other for one, other in itertools.pairwise([positions.NEW, *placed]))
+    assert all(one < other for one, other in itertools.pairwise([datasets.NEW, *placed]))
 
 
-@given(old_positions(positions.GAP))
+@given(old_positions(datasets.GAP))
 def test_with_room_as_many_positions_as_possible_are_reused(old):
     longest = {}
     for position in filter(None, old):
         longest[position] = 1 + max((n for at, n in longest.items() if at < position), default=0)
-    reused = sum(one == other for one, other in zip(old, positions.place(old), strict=True))
+    reused = sum(one == other for one, other in zip(old, datasets.place(old), strict=True))
     assert reused == max(longest.values(), default=0)
 
 

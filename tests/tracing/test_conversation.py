@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from evalbook.tracing.conversation import turns_of
-from evalbook.tracing.messages import messages_apart
+from evalbook.tracing.messages import messages_apart, turns_of
 
 ARGUMENTS = {"city": "Oslo"}
 TEXT = json.dumps(ARGUMENTS)

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from support import ROOT, completion, correct, double, numbers, only_run, run
 
 import evalbook as eb
-from evalbook.engine import worker
+from evalbook.engine import attempts
 from evalbook.rows.clock import from_datetime
 from evalbook.tracing.prices import cost_of
 from evalbook.tracing.usage import ModelCall, Tokens
@@ -116,7 +116,7 @@ def test_an_unknown_price_is_none_and_stops_a_run_under_a_budget(attributes, log
 
 
 def test_failed_attempts_are_paid_for_too(monkeypatch):
-    monkeypatch.setattr(worker, "back_off", lambda failures: 0)
+    monkeypatch.setattr(attempts, "back_off", lambda failures: 0)
 
     def task(input):
         spender(input)

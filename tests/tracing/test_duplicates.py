@@ -9,8 +9,7 @@ from sending import request, span, used
 from support import numbers, only_run, run
 
 import evalbook as eb
-from evalbook.tracing.otlp import read_spans
-from evalbook.tracing.otlp_json import from_json
+from evalbook.tracing.otlp import from_json, read_spans
 from evalbook.tracing.usage import model_calls
 
 tracer = trace.get_tracer("tests")

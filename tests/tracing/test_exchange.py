@@ -5,9 +5,8 @@ import json
 import pytest
 from sending import request, said, span
 
-from evalbook.tracing.otlp import read_spans
-from evalbook.tracing.otlp_json import from_json
-from evalbook.tracing.summary import summarise
+from evalbook.tracing.otlp import from_json, read_spans
+from evalbook.tracing.production import summarise
 
 ASKED = [{"role": "user", "content": "q"}]
 PARTS = [{"role": "user", "parts": [{"type": "text", "content": "q"}]}]

@@ -11,8 +11,8 @@ from opentelemetry import trace
 from support import completion, double, numbers, only_run, run
 
 import evalbook as eb
-from evalbook.engine import rate_limiter
-from evalbook.engine.failures import Failure
+from evalbook.engine import limits
+from evalbook.engine.calls import Failure
 from evalbook.evaluators import llm_judge
 
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
@@ -30,7 +30,7 @@ def either_tracing(request):
 
 @pytest.fixture
 def quick_back_off(monkeypatch):
-    monkeypatch.setattr(rate_limiter, "back_off", lambda failures: 0.001)
+    monkeypatch.setattr(limits, "back_off", lambda failures: 0.001)
 
 
 def client_of(model, base_url):

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support import correct, double, numbers, only_run, run, wait_until
 
 import evalbook as eb
-from evalbook.tracing import attributes, capture
+from evalbook.tracing import capture, spans
 
 tracer = trace.get_tracer("tests")
 
@@ -133,7 +133,7 @@ def test_what_is_past_a_limit_is_cut_and_marked_and_the_run_is_kept(monkeypatch)
     monkeypatch.setattr(capture, "MAX_SPANS_PER_CALL", 3)
 
     def task(input):
-        large = "x" * (attributes.MAX_ATTRIBUTE_CHARACTERS + 7)
+        large = "x" * (spans.MAX_ATTRIBUTE_CHARACTERS + 7)
         many = {f"message.{n}": n for n in range(500)}
         for _ in range(5):
             tracer.start_span("step", attributes={"large": large, **many}).end()

@@ -9,7 +9,6 @@ import numpy as np
 from evalbook.analysis.pairing import PairedScores, Pairing, SideScores
 from evalbook.analysis.results import Indices
 from evalbook.errors import NotFoundError
-from evalbook.jsonable import Json, decode
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import ExperimentRecord
@@ -17,6 +16,7 @@ from evalbook.rows.results import RunRow
 from evalbook.stats.means import differences
 from evalbook.store.paging import examples_by_id, read_in_pages, run_pages
 from evalbook.store.protocol import RunQuery, Store
+from evalbook.values import Json, decode
 
 _Rows: TypeAlias = tuple[int, ExampleRow, RunRow, RunRow]
 

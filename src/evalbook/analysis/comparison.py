@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from evalbook.analysis.changes import Change, Changes, Stored, moved_pairs
-from evalbook.analysis.costs import Unpriced, unpriced_runs
 from evalbook.analysis.differences import (
     Difference,
     Measured,
@@ -22,24 +21,35 @@ from evalbook.analysis.differences import (
     with_possible_loss,
 )
 from evalbook.analysis.display import Reported
-from evalbook.analysis.doubts import Doubt, find_doubts
-from evalbook.analysis.explanation import Explanation, explain, no_scores_to_explain
+from evalbook.analysis.doubts import Doubt, find_doubts, replay_warnings
+from evalbook.analysis.explanation import (
+    Explanation,
+    ScoredSide,
+    Subject,
+    explain,
+    no_scores_to_explain,
+)
 from evalbook.analysis.groups import SliceName
-from evalbook.analysis.metrics import SUCCEEDED, cost_is_known, default_metrics
 from evalbook.analysis.pairing import PairedScores, Pairing, pair_scores
-from evalbook.analysis.replays import replay_warnings
-from evalbook.analysis.results import Floats, Indices, Results, example_means
+from evalbook.analysis.results import (
+    SUCCEEDED,
+    Floats,
+    Indices,
+    Results,
+    cost_is_known,
+    default_metrics,
+    example_means,
+)
 from evalbook.analysis.stopping import in_turn, largest_cluster, mark_of
-from evalbook.analysis.subject import ScoredSide, Subject
-from evalbook.analysis.summary import latency_percentiles, task_usage
+from evalbook.analysis.summary import Unpriced, latency_percentiles, task_usage, unpriced_runs
 from evalbook.analysis.summary_metrics import PairedSummary, SummaryMetric
 from evalbook.errors import UsageError, suggest
-from evalbook.jsonable import Json
 from evalbook.records import ExperimentStatus, Usage
 from evalbook.rows.experiments import ExperimentRecord, StopRule
 from evalbook.stats.betting import SHARE_OF_ALPHA, sequential_test
 from evalbook.stats.means import PairedTest
 from evalbook.store.liveness import status_of
+from evalbook.values import Json
 
 _Parts: TypeAlias = dict[SliceName | None, Indices]
 """The pairs of each slice, or under `None` those of the whole."""

@@ -10,7 +10,6 @@ import numpy as np
 from evalbook.analysis.pairing import PairedScores, SideScores
 from evalbook.analysis.results import Floats, Indices, example_means
 from evalbook.rows.experiments import Direction
-from evalbook.stats.intervals import Interval
 from evalbook.stats.means import (
     SIGNED_RANKS,
     Clusters,
@@ -23,7 +22,7 @@ from evalbook.stats.means import (
     paired_test,
     signed_rank_test,
 )
-from evalbook.stats.tests import holm, least_p
+from evalbook.stats.tests import Interval, holm, least_p
 
 Verdict: TypeAlias = Literal["better", "worse", "inconclusive", "incomplete"]
 Gap: TypeAlias = Literal[

@@ -4,7 +4,7 @@ from types import ModuleType
 
 from rich.console import RenderableType
 
-from evalbook.jsonable import Json, described, to_json
+from evalbook.values import Json, described, to_json
 
 
 class Displayed:

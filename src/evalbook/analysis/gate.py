@@ -9,9 +9,17 @@ import numpy as np
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference, Gap, gain, hidden_loss
 from evalbook.analysis.doubts import Doubt
-from evalbook.analysis.metrics import COST, FIRST_OUTPUT, LATENCY, grid_of, never_scored
-from evalbook.analysis.results import Flags, Results, example_means
-from evalbook.binding.returns import BOOLEAN_LABELS
+from evalbook.analysis.results import (
+    COST,
+    FIRST_OUTPUT,
+    LATENCY,
+    Flags,
+    Results,
+    example_means,
+    grid_of,
+    never_scored,
+)
+from evalbook.binding.evaluator import BOOLEAN_LABELS
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentStatus
 from evalbook.stats.means import SIGNED_RANKS

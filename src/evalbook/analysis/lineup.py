@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from evalbook.analysis.groups import Cluster, Outlines, SliceName, clusters_among
-from evalbook.analysis.keys import Key
-from evalbook.analysis.metrics import grid_of
+from evalbook.analysis.groups import Cluster, Key, Outlines, SliceName, clusters_among
 from evalbook.analysis.pairing import (
     PairedScores,
     SideScores,
@@ -15,7 +13,7 @@ from evalbook.analysis.pairing import (
     shared_scale,
     side_scores,
 )
-from evalbook.analysis.results import Floats, Indices, Results
+from evalbook.analysis.results import Floats, Indices, Results, grid_of
 from evalbook.analysis.summary_metrics import SummaryMetric
 from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import Code, EvaluatorRecord

@@ -5,13 +5,28 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from evalbook.analysis.groups import Cluster, Outlines, SliceName, clusters_among, slices_of
-from evalbook.analysis.keys import Key, title_of, values_of
-from evalbook.analysis.metrics import grid_of, never_scored
-from evalbook.analysis.results import Floats, Indices, Results, ScoreGrid, example_means
+from evalbook.analysis.groups import (
+    Cluster,
+    Key,
+    Outlines,
+    SliceName,
+    clusters_among,
+    slices_of,
+    title_of,
+    values_of,
+)
+from evalbook.analysis.results import (
+    Floats,
+    Indices,
+    Results,
+    ScoreGrid,
+    example_means,
+    grid_of,
+    never_scored,
+)
 from evalbook.rows.experiments import Code, Direction, EvaluatorRecord
-from evalbook.stats.intervals import Interval
 from evalbook.stats.means import is_binary
+from evalbook.stats.tests import Interval
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,29 +9,89 @@ from dataclasses import InitVar, dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evalbook.analysis.differences import examples_needed, possible_loss, test_runs
 from evalbook.analysis.display import Reported
-from evalbook.analysis.effects import Effect, effects_in
-from evalbook.analysis.groups import SliceName
+from evalbook.analysis.doubts import echoes_in
+from evalbook.analysis.groups import NO_VALUE, SliceName, names_of
 from evalbook.analysis.lineup import Lineup
-from evalbook.analysis.metrics import cost_is_known
-from evalbook.analysis.replays import echoes_in
-from evalbook.analysis.results import Floats, Indices
+from evalbook.analysis.results import Floats, Indices, cost_is_known
 from evalbook.analysis.summary import latency_percentiles, within
-from evalbook.binding.changes import changed_parts
+from evalbook.binding.fingerprints.changes import changed_parts
 from evalbook.errors import UsageError, require_extra
-from evalbook.jsonable import Json
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import Direction, Drop
-from evalbook.stats.intervals import Interval
-from evalbook.stats.means import PairedTest, mean_interval, paired_test
-from evalbook.stats.ranks import expected_highest, holm_signs
+from evalbook.stats.means import PairedTest, Values, mean_interval, paired_test
+from evalbook.stats.tests import Interval, holm, normal_quantile
+from evalbook.values import Json
 
 if TYPE_CHECKING:
     import pandas
 
+
 _UNSCORED_LEVEL = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """One value of one parameter. For its first value, only the mean is set."""
+
+    mean: float
+    difference: float | None = None
+    """From the parameter's first value, paired by example."""
+    interval: Interval | None = None
+    p_value: float | None = None
+    """Adjusted for all the effects."""
+
+
+def effects_in(lineup: Lineup, alpha: float) -> dict[str, dict[SliceName, Effect]]:
+    """Empty unless every combination was run to the end, once."""
+    params = [each.record.params for each in lineup.results]
+    values: dict[str, list[SliceName]] = {}
+    for name in dict.fromkeys(name for each in params for name in each):
+        given = names_of([each.get(name) for each in params])
+        if len(set(given)) > 1:
+            values[name] = [NO_VALUE if each is None else each for each in given]
+    combinations = math.prod(len(set(each)) for each in values.values())
+    is_full = combinations == len(params) == len(set(zip(*values.values(), strict=True)))
+    scored = lineup.take(np.flatnonzero(~np.isnan(lineup.means).any(axis=0)))
+    if not (is_full and all(lineup.finished) and scored.means.size):
+        return {}
+
+    effects: dict[str, dict[SliceName, Effect]] = {name: {} for name in values}
+    tests, rows = {}, range(len(params))
+    for name, named in values.items():
+        # Sorted by the other parameters, the variants of any two values correspond.
+        others = [[str(each[row]) for each in values.values() if each is not named] for row in rows]
+        order = sorted(rows, key=others.__getitem__)
+        variants = {value: [row for row in order if named[row] == value] for value in named}
+        for value, own in variants.items():
+            if math.isnan(mean := _mean_of_variants(scored, own)):
+                return {}
+            effects[name][value] = Effect(mean)
+            if value != named[0] and (test := _test_effect(scored, variants[named[0]], own, alpha)):
+                tests[name, value] = test
+    adjusted = holm([test.p_value for test in tests.values()])
+    for ((name, value), test), p_value in zip(tests.items(), adjusted, strict=True):
+        mean = effects[name][value].mean
+        effects[name][value] = Effect(mean, test.difference, test.interval, p_value)
+    return effects
+
+
+def _mean_of_variants(lineup: Lineup, rows: list[int]) -> float:
+    if lineup.summary:
+        return lineup.summary.value(lineup.runs(rows)[0])
+    return float(lineup.means[rows].mean())
+
+
+def _test_effect(
+    lineup: Lineup, first: list[int], rows: list[int], alpha: float
+) -> PairedTest | None:
+    if lineup.summary:
+        return lineup.summary.test(*lineup.runs(first + rows), alpha, alpha / len(lineup.results))
+    old, new = (lineup.means[each].mean(axis=0) for each in (first, rows))
+    return paired_test(old, new, alpha, lineup.clusters)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -398,3 +458,18 @@ def _warnings(
 def _listed(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def holm_signs(
+    leads: Values, p_values: Values, least: Values, alpha: float, untested: int
+) -> NDArray[np.intp]:
+    """The sign of each of one system's leads that is significant, and else 0."""
+    signs, able = np.zeros(leads.size, int), np.flatnonzero(least <= alpha)
+    adjusted = np.array(holm([*p_values[able].tolist(), *[1.0] * untested]))[: able.size]
+    signs[able] = np.sign(leads[able]) * (adjusted <= alpha)
+    return signs
+
+
+def expected_highest(count: int) -> float:
+    """Of this many standard normal draws, by Blom's approximation."""
+    return normal_quantile((count - 0.375) / (count + 0.25))

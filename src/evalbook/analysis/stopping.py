@@ -7,15 +7,21 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from evalbook.analysis.metrics import SUCCEEDED, default_metrics, grid_of
 from evalbook.analysis.pairing import Pairing
-from evalbook.analysis.results import Floats, Results, example_means
+from evalbook.analysis.results import (
+    SUCCEEDED,
+    Floats,
+    Results,
+    default_metrics,
+    example_means,
+    grid_of,
+)
 from evalbook.errors import UsageError
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import EvaluatorRecord
 from evalbook.stats.betting import SHARE_OF_ALPHA, Wealth
-from evalbook.stats.intervals import Interval
 from evalbook.stats.means import is_binary
+from evalbook.stats.tests import Interval
 
 Scores = dict[str, float] | None
 """One run's scores by metric, or `None` if its task failed."""

@@ -14,17 +14,15 @@ import numpy as np
 from evalbook.analysis.differences import Difference, Gap, Measured, Moves
 from evalbook.analysis.pairing import PairedScores, Pairing, SideScores
 from evalbook.analysis.results import Indices, Results, example_means
-from evalbook.jsonable import canonical, decode
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import Direction
 from evalbook.rows.results import RunRow
-from evalbook.stats.classes import Answers, ClassScore
-from evalbook.stats.intervals import Interval, wilson
 from evalbook.stats.means import ROUNDING, PairedTest
-from evalbook.stats.resampling import SWAP_TEST, bootstrap, swap_test
-from evalbook.stats.tests import least_p
+from evalbook.stats.resampling import SWAP_TEST, Answers, ClassScore, bootstrap, swap_test
+from evalbook.stats.tests import Interval, least_p, wilson
 from evalbook.store.paging import by_position, chunks, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery
+from evalbook.values import canonical, decode
 
 NO_ANSWER = "(no answer)"
 _RAREST = 20

@@ -10,16 +10,15 @@ from evalbook.api.experiments import Experiment
 from evalbook.api.finding import (
     ExperimentLike,
 )
-from evalbook.api.grid import Grid, Tasks
 from evalbook.api.importing import import_experiment
+from evalbook.api.planning import DatasetLike
 from evalbook.api.ranking import Sweep
 from evalbook.api.running import evaluate_experiment, resume_experiment, run_experiment
-from evalbook.api.staging import DatasetLike
-from evalbook.api.sweeps import sweep
+from evalbook.api.sweeps import Grid, Tasks, sweep
 from evalbook.binding.steps import Evaluators
-from evalbook.engine.entry import awaited
 from evalbook.engine.options import CacheMode
-from evalbook.sources.options import Source
+from evalbook.engine.scheduler import awaited
+from evalbook.files.options import Source
 from evalbook.tracing.prices import Prices
 
 

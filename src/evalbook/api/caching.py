@@ -12,8 +12,8 @@ from evalbook.binding.evaluator import Evaluator
 from evalbook.caching.clients import cached_client, is_client
 from evalbook.caching.functions import cached_function
 from evalbook.errors import DataError, UsageError
-from evalbook.jsonable import to_json
 from evalbook.rows.clock import now
+from evalbook.values import to_json
 
 Wrapped = TypeVar("Wrapped")
 

@@ -7,23 +7,21 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-from evalbook.api import curation
-from evalbook.api.arguments import read_name
-from evalbook.api.client import Client, ClientLike, client_for, location_of, store_of
-from evalbook.api.curation import DatasetDiff
+from evalbook import words
+from evalbook.api.client import Client, ClientLike, client_for, location_of, read_name, store_of
 from evalbook.api.transfer import Announce, export_sheet, importing
-from evalbook.api.undoing import warning_of_undoing
+from evalbook.datasets import curation
+from evalbook.datasets.curation import DatasetDiff, warning_of_undoing
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
-from evalbook.jsonable import decode, storable
+from evalbook.files.options import Source, SourceOptions
 from evalbook.records import Example
-from evalbook.report import words
 from evalbook.report.exports.files import SUFFIXES, read_target
 from evalbook.report.exports.sheets import dataset_sheet
 from evalbook.rows.datasets import DatasetRow, ExampleOutline, Selection, VersionRow
-from evalbook.rows.tags import spelt
-from evalbook.sources.options import Source, SourceOptions
+from evalbook.rows.experiments import spelt
 from evalbook.store.paging import by_position
 from evalbook.store.protocol import VersionDraft
+from evalbook.values import decode, storable
 
 if TYPE_CHECKING:
     import pandas

@@ -1,40 +1,40 @@
-"""Experiments: the handle on one, and the functions that find, list and delete them."""
+"""Experiments: the handle on one, and the functions that list, tag and delete them."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from evalbook.analysis.explanation import Explanation, explain
-from evalbook.analysis.groups import Cluster
-from evalbook.analysis.keys import Key
+from evalbook.analysis.groups import Cluster, Key
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.api.client import Client, ClientLike, client_for, remembering, store_of
+from evalbook.api.client import Client, ClientLike, client_for, read_name, remembering, store_of
 from evalbook.api.datasets import Dataset, find_dataset
 from evalbook.api.finding import (
     ExperimentLike,
     resolve,
 )
-from evalbook.api.runs import EvaluationRuns, Runs, read_runs
-from evalbook.api.summary_metrics import subject_for
 from evalbook.api.transfer import export_sheet
-from evalbook.binding.params import read_params
+from evalbook.binding.signature import read_params
 from evalbook.engine.options import require_count
-from evalbook.engine.unsaved import unsaved_path
+from evalbook.engine.writer import unsaved_path
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
-from evalbook.jsonable import Json
+from evalbook.evaluators.summaries import subject_for
 from evalbook.records import EvaluationRun, ExperimentInfo, Run, RunStatus
 from evalbook.report.exports.files import SUFFIXES, read_target, write_baseline
 from evalbook.report.exports.sheets import experiment_sheet
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.tags import read_tag
+from evalbook.rows.experiments import ExperimentRecord, read_tag
+from evalbook.rows.results import RunKey, RunRow
 from evalbook.store.liveness import status_of
+from evalbook.store.paging import experiment_by_id, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery, Store
+from evalbook.values import Json, storable
 
 if TYPE_CHECKING:
     import pandas
+
 
 Info = TypeVar("Info", bound=ExperimentInfo)
 
@@ -45,6 +45,93 @@ _PANDAS_TYPES: dict[str, Any] = {
     "number": "float64",
     "time": "datetime64[us, UTC]",
 }
+
+
+def read_runs(client: Client, query: RunQuery, limit: int | None = None) -> Iterator[Run]:
+    store = store_of(client)
+    for page in run_pages(store, query, limit):
+        for row, evaluations in with_evaluations(store, page):
+            yield remembering(client, row.to_record(evaluations))
+
+
+def find_run(store: Store, run_id: str) -> RunRow | None:
+    key = RunKey.parse(run_id)
+    found = store.runs(_query_for(key)) if key else []
+    return found[0] if found and found[0].key == key else None
+
+
+class Runs(Mapping[str, Run]):
+    """Runs by id, in dataset and then repetition order."""
+
+    def __init__(self, client: Client, experiment_id: str) -> None:
+        self._client, self._experiment_id = client, experiment_id
+
+    def __len__(self) -> int:
+        return sum(store_of(self._client).count_runs(self._experiment_id))
+
+    def __iter__(self) -> Iterator[str]:
+        for page in run_pages(store_of(self._client), RunQuery(self._experiment_id)):
+            yield from (row.key.id for row in page)
+
+    def __getitem__(self, run_id: str) -> Run:
+        key = RunKey.parse(run_id) if isinstance(run_id, str) else None
+        if key and key.experiment_id == self._experiment_id:
+            for run in read_runs(self._client, _query_for(key), limit=1):
+                if run.id == run_id:
+                    return run
+        raise KeyError(run_id)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} runs, by id>"
+
+    def values(self) -> ValuesView[Run]:
+        return _Values(self)
+
+    def items(self) -> ItemsView[str, Run]:
+        return _Items(self)
+
+    def _stream(self) -> Iterator[Run]:
+        return read_runs(self._client, RunQuery(self._experiment_id))
+
+
+class _Values(ValuesView[Run]):
+    _mapping: Runs
+
+    def __iter__(self) -> Iterator[Run]:
+        return self._mapping._stream()
+
+
+class _Items(ItemsView[str, Run]):
+    _mapping: Runs
+
+    def __iter__(self) -> Iterator[tuple[str, Run]]:
+        return ((run.id, run) for run in self._mapping._stream())
+
+
+class EvaluationRuns(Collection[EvaluationRun]):
+    def __init__(self, client: Client, experiment_id: str) -> None:
+        self._client, self._experiment_id = client, experiment_id
+
+    def __len__(self) -> int:
+        return store_of(self._client).count_evaluations(self._experiment_id)
+
+    def __iter__(self) -> Iterator[EvaluationRun]:
+        store = store_of(self._client)
+        for page in run_pages(store, RunQuery(self._experiment_id)):
+            for _, rows in with_evaluations(store, page, by_person=True):
+                yield from (row.to_record() for row in rows)
+
+    def __contains__(self, evaluation: object) -> bool:
+        return any(each == evaluation for each in self)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} evaluations>"
+
+
+def _query_for(key: RunKey) -> RunQuery:
+    return RunQuery(
+        key.experiment_id, [key.ordinal], after=(key.ordinal, key.repetition - 1), limit=1
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -245,3 +332,65 @@ def described(cls: type[Info], client: Client, record: ExperimentRecord) -> Info
         sweep=record.sweep.id if record.sweep else None,
     )
     return remembering(client, info)
+
+
+def tag_experiment(
+    experiment: ExperimentLike, tag: str, *, remove: bool = False, client: ClientLike = None
+) -> Experiment:
+    """Move a tag to a finished experiment, from any other on its dataset.
+
+    Args:
+        experiment: Its object, id or name.
+        tag: One word. After `"production"`, the experiment is also found as `"@production"`.
+        remove: Take the tag off it instead.
+        client: The store, if not the default.
+
+    >>> experiment = run_experiment([{"input": "a"}], str.upper, progress=False)
+    >>> tag_experiment(experiment, "production").tags
+    ['production']
+    >>> get_experiment("@production").id == experiment.id
+    True
+    """
+    tag = read_tag(tag)
+    [(client, record, _)] = resolve(experiment, client=client)
+    if remove and tag not in record.tags:
+        raise UsageError(f"{record.name!r} has no tag {tag!r}. {suggest(tag, record.tags)}")
+    store_of(client).tag_experiment(record.id, tag, bool(remove))
+    return _read_again(client, record.id)
+
+
+def update_experiment(
+    experiment: ExperimentLike,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    client: ClientLike = None,
+) -> Experiment:
+    """Rename or describe an experiment, even while it runs. Its id stays.
+
+    Args:
+        experiment: Its object, id or name.
+        name: The new name. It cannot begin with `@`, as a tag does.
+        description: The new description. `""` removes it.
+        client: The store, if not the default.
+
+    >>> experiment = run_experiment([{"input": "a"}], str.upper, progress=False)
+    >>> update_experiment(experiment, name="shouting").name
+    'shouting'
+    """
+    if name is None and description is None:
+        raise UsageError("There is nothing to change. Give a name or a description.")
+    if not isinstance(description, str | None):
+        raise UsageError(f"A description is text, not {type(description).__name__}.")
+    name = None if name is None else read_name(name, "experiment")
+    [(client, record, _)] = resolve(experiment, client=client)
+    if name and name.startswith("@") and name != record.name:
+        raise UsageError(f"The name {name!r} would hide a tag. Leave out the @, or set that tag.")
+    store_of(client).describe_experiment(record.id, name, description and storable(description))
+    return _read_again(client, record.id)
+
+
+def _read_again(client: Client, experiment_id: str) -> Experiment:
+    if record := experiment_by_id(store_of(client), experiment_id):
+        return described(Experiment, client, record)
+    raise NotFoundError(f"The experiment {experiment_id} has been deleted.")

@@ -16,15 +16,14 @@ from evalbook.api.client import (
     location_of,
     store_of,
 )
-from evalbook.api.storing_imports import Labels, store_import
 from evalbook.errors import DataError, NotFoundError, UsageError, suggest
-from evalbook.jsonable import storable
+from evalbook.files.formats import SUFFIXES, read_path
+from evalbook.importers.runs import RunOptions, SeveralSystems
+from evalbook.importers.storing import Labels, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
 from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord
-from evalbook.sources.formats.files import SUFFIXES, read_path
-from evalbook.sources.runs.imported import SeveralSystems
-from evalbook.sources.runs.options import RunOptions
 from evalbook.store.protocol import Store
+from evalbook.values import storable
 
 ExperimentLike: TypeAlias = ExperimentInfo | str | os.PathLike[str]
 """The object, its id, its name (the newest of that name), `@` and its tag, or a file."""

@@ -6,19 +6,18 @@ from typing import Any
 
 from opentelemetry.trace import TracerProvider
 
-from evalbook.api.arguments import read_name
-from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
+from evalbook.api.client import ClientLike, ScratchClient, client_for, read_name, store_of
 from evalbook.api.experiments import Experiment, described
 from evalbook.api.launch import Ending, conclude, launch, report_ending
-from evalbook.api.staging import DatasetLike, read_metadata, stage
-from evalbook.api.storing_imports import Labels, store_import
-from evalbook.binding.params import read_params
+from evalbook.api.planning import DatasetLike, read_metadata, stage
+from evalbook.binding.signature import read_params
 from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps
 from evalbook.engine.options import CacheMode, Log, Options
 from evalbook.engine.plans import Plan, plan_scoring
+from evalbook.files.options import Source, SourceOptions, read_names
+from evalbook.importers.runs import RunOptions
+from evalbook.importers.storing import Labels, store_import
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.sources.options import Source, SourceOptions, read_names
-from evalbook.sources.runs.options import RunOptions
 from evalbook.tracing.prices import Prices
 
 

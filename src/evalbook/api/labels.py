@@ -7,21 +7,20 @@ from dataclasses import replace
 from evalbook.analysis.agreement import Agreement, measure_agreement
 from evalbook.analysis.results import load_results
 from evalbook.api.client import ClientLike, client_for, location_of, store_of
+from evalbook.api.experiments import find_run
 from evalbook.api.finding import (
     ExperimentLike,
     file_reader,
     resolve,
 )
-from evalbook.api.runs import find_run
-from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name
-from evalbook.binding.returns import read_results
+from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name, read_results
 from evalbook.errors import DataError, NotFoundError, UsageError
-from evalbook.jsonable import encode
 from evalbook.records import EvaluationResult, EvaluationRun, Run
 from evalbook.rows.clock import now
 from evalbook.rows.results import Batch, EvaluationRow
 from evalbook.store.callers import not_yours
 from evalbook.store.protocol import Store
+from evalbook.values import encode
 
 _MAX_ANNOTATOR = 100
 

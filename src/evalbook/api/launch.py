@@ -10,28 +10,27 @@ from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
 
+from evalbook import words
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary
 from evalbook.api.client import Client, ScratchClient, cache_location_of, location_of
-from evalbook.api.deciding import compare_loaded
+from evalbook.api.comparing import compare_loaded
 from evalbook.api.experiments import Experiment, described
-from evalbook.binding.changes import before_any_call
-from evalbook.caching.access import PATIENCE_SECONDS, Cache
-from evalbook.engine.entry import run_plans
+from evalbook.binding.fingerprints.changes import before_any_call
+from evalbook.caching.calls import PATIENCE_SECONDS, Cache
 from evalbook.engine.options import Options
-from evalbook.engine.plans import Plan
-from evalbook.engine.stats import RunStats
-from evalbook.jsonable import canonical
+from evalbook.engine.plans import Plan, RunStats
+from evalbook.engine.scheduler import run_plans
 from evalbook.records import ExperimentStatus
-from evalbook.report import words
 from evalbook.report.progress import Progress, experiment_progress, person_is_watching, progress_bar
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import TASK
+from evalbook.values import canonical
 
 
 class Ending(NamedTuple):

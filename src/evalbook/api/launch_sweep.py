@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.console import Group, RenderableType
 
+from evalbook import words
 from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import Results, load_results
 from evalbook.analysis.summary import replays_in
@@ -14,15 +15,13 @@ from evalbook.api.finding import (
     members_of,
 )
 from evalbook.api.launch import projection, report_ending, showing, with_cache
-from evalbook.api.racing import Racing
 from evalbook.api.ranking import Sweep, rank_results, scored_metrics, sweep_of
-from evalbook.engine.entry import run_plans
 from evalbook.engine.options import Options
-from evalbook.engine.plans import Plan
-from evalbook.engine.stats import RunStats
+from evalbook.engine.plans import Plan, RunStats
+from evalbook.engine.racing import Racing
+from evalbook.engine.scheduler import run_plans
 from evalbook.errors import StoreError
 from evalbook.records import ExperimentStatus
-from evalbook.report import words
 from evalbook.report.progress import sweep_progress
 from evalbook.report.ranking import cheapest_line
 from evalbook.report.summary import savings

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from evalbook import words
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.differences import Verdict
 from evalbook.analysis.groups import Cluster, Outlines
@@ -22,25 +23,24 @@ from evalbook.api.finding import (
 )
 from evalbook.api.labels import require_alpha
 from evalbook.api.launch import showing
-from evalbook.api.staging import stage
+from evalbook.api.planning import stage
 from evalbook.binding.steps import task_step
-from evalbook.engine.entry import run_plans
 from evalbook.engine.options import Options
+from evalbook.engine.scheduler import run_plans
 from evalbook.errors import EvalbookError, UsageError
-from evalbook.evaluators.endpoint import is_async_client, require_client, require_model
-from evalbook.evaluators.pairwise_judge import SIDES, PairwiseJudge, pairwise_template
-from evalbook.evaluators.template import Template, example_value
-from evalbook.jsonable import Json, canonical, decode
+from evalbook.evaluators.judges.models import is_async_client, require_client, require_model
+from evalbook.evaluators.judges.pairwise import SIDES, PairwiseJudge, pairwise_template
+from evalbook.evaluators.judges.prompts import Template, example_value
 from evalbook.records import Example, ExperimentStatus, Usage
-from evalbook.report import words
 from evalbook.report.progress import experiment_progress
 from evalbook.rows.results import RunRow
-from evalbook.stats.intervals import Interval
 from evalbook.stats.means import mean_interval, paired_test
+from evalbook.stats.tests import Interval
 from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position, chunks, examples_by_id, judgement_pages, run_pages
 from evalbook.store.protocol import RunQuery
 from evalbook.tracing.prices import Prices
+from evalbook.values import Json, canonical, decode
 
 Outcome: TypeAlias = Literal["win", "loss", "tie", "error"]
 

@@ -4,12 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from evalbook.analysis.groups import Cluster
-from evalbook.analysis.keys import Key, title_of
+from evalbook.analysis.groups import Cluster, Key, title_of
 from evalbook.analysis.lineup import line_up
-from evalbook.analysis.metrics import default_metrics, require_metrics
 from evalbook.analysis.ranking import Ranking, rank_lineup
-from evalbook.analysis.results import Results, load_results
+from evalbook.analysis.results import Results, default_metrics, load_results, require_metrics
 from evalbook.api.client import Client, ClientLike, client_for, location_of, remembering, store_of
 from evalbook.api.experiments import Experiment, described
 from evalbook.api.finding import (
@@ -22,9 +20,9 @@ from evalbook.api.finding import (
     systems_in,
 )
 from evalbook.api.labels import require_alpha
-from evalbook.api.summary_metrics import stored_classifications, summary_metrics
 from evalbook.binding.steps import Evaluators
 from evalbook.errors import NotFoundError, UsageError, suggest
+from evalbook.evaluators.summaries import stored_classifications, summary_metrics
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import ExperimentRecord
 

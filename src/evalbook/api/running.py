@@ -8,9 +8,7 @@ from typing import Any
 
 from opentelemetry.trace import TracerProvider
 
-from evalbook.api.arguments import read_name
-from evalbook.api.client import ClientLike, store_of
-from evalbook.api.early_stopping import stopping_early
+from evalbook.api.client import ClientLike, read_name, store_of
 from evalbook.api.experiments import Experiment
 from evalbook.api.finding import (
     ExperimentLike,
@@ -19,11 +17,12 @@ from evalbook.api.finding import (
     file_reader,
     resolve,
 )
-from evalbook.api.grid import stored_arguments
 from evalbook.api.launch import launch
-from evalbook.api.staging import DatasetLike, read_metadata, stage
-from evalbook.binding.params import read_params
+from evalbook.api.planning import DatasetLike, read_metadata, stage
+from evalbook.api.sweeps import stored_arguments
+from evalbook.binding.signature import read_params
 from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps, task_step
+from evalbook.engine.early_stopping import stopping_early
 from evalbook.engine.options import CacheMode, Log, Options, require_count
 from evalbook.engine.plans import plan_resume, plan_reuse, plan_scoring, require_reusable
 from evalbook.errors import UsageError

@@ -1,14 +1,283 @@
-"""Reading a run's trace."""
+"""Traces, of runs and of production: finding, importing and deleting them."""
 
-from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, location_of, store_of
-from evalbook.api.runs import find_run
-from evalbook.errors import NotFoundError, UsageError
-from evalbook.jsonable import storable
-from evalbook.records import Span
+import heapq
+import os
+import pickle
+import re
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
+
+from evalbook import words
+from evalbook.api.client import (
+    Client,
+    ClientLike,
+    ScratchClient,
+    client_for,
+    location_of,
+    read_name,
+    store_of,
+)
+from evalbook.api.experiments import find_run
+from evalbook.datasets.curation import require_seed
+from evalbook.engine.options import require_count
+from evalbook.errors import NotFoundError, UsageError, no_room, suggest
+from evalbook.importers.otlp_files import spans_in_file
+from evalbook.records import Span, Trace
+from evalbook.rows.clock import from_datetime
+from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import SpanRow
-from evalbook.store.paging import whole_runs
+from evalbook.rows.traces import TraceFilter, TraceRow, attribute_hash
+from evalbook.store.paging import chunks, read_in_pages, whole_runs
 from evalbook.store.protocol import Store
-from evalbook.tracing.built import in_tree_order, whole_trace
+from evalbook.tracing.spans import in_tree_order, whole_trace
+from evalbook.values import storable, to_json
+
+Moment: TypeAlias = datetime | date | timedelta | str
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
+
+# A run's words for the same two are taken too.
+_STATUSES: dict[str, Literal["OK", "ERROR"]] = {
+    "OK": "OK",
+    "ERROR": "ERROR",
+    "COMPLETED": "OK",
+    "FAILED": "ERROR",
+}
+
+
+def read_moment(name: str, given: object) -> int | None:
+    """As a stored time. A duration counts back from now."""
+    try:
+        return None if given is None else from_datetime(_as_datetime(given))
+    except (ValueError, OverflowError, OSError):
+        raise UsageError(
+            f"{name} takes a time such as '2026-03-01' or '2026-03-01 14:30', or an age such as "
+            f"'90m', '24h' or '7d', not {words.brief(repr(given))}."
+        ) from None
+
+
+def _as_datetime(given: object) -> datetime:
+    match given:
+        case datetime():
+            return given.astimezone(UTC)  # With no zone it is local, as `datetime.now()` is.
+        case date():
+            return datetime.combine(given, time(), UTC)
+        case timedelta() if given >= timedelta():
+            return datetime.now(UTC) - given
+        case str() if age := _AGE.fullmatch(given.strip()):
+            return _as_datetime(timedelta(**{_UNITS[age[2]]: float(age[1])}))
+        case str():
+            moment = datetime.fromisoformat(given.strip().removesuffix(" UTC"))
+            return moment.replace(tzinfo=moment.tzinfo or UTC)
+    raise ValueError(given)
+
+
+def get_traces(
+    project: str,
+    *,
+    since: Moment | None = None,
+    until: Moment | None = None,
+    status: str | None = None,
+    text: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    sample: int | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+    client: ClientLike = None,
+) -> Sequence[Trace]:
+    """A project's traces, newest first. They are chosen now, and read page by page.
+
+    Args:
+        project: The name that its spans were sent under.
+        since: The earliest start: a datetime, a date, an age as a timedelta, or text such as
+            `"2026-03-01 14:30"` or `"24h"`.
+        until: Traces that start then or later are left out.
+        status: `"OK"` or `"ERROR"`.
+        text: A phrase in the input, the output or the error, in any case.
+        attributes: Values that the trace must have, each on any of its spans or their resources.
+        sample: Draws this many of the matches at random, or all if there are no more.
+        seed: The same one draws the same sample.
+        limit: Keeps only the newest.
+        client: The store, if not the default.
+
+    >>> for project in list_projects():
+    ...     print([trace.error for trace in get_traces(project, since="24h", status="ERROR")])
+    """
+    wanted = read_filter(project, since, until, status, text, attributes)
+    client = client_for(client)
+    return _Traces(client, choose_traces(client, wanted, sample, seed, limit))
+
+
+def list_projects(*, client: ClientLike = None) -> list[str]:
+    """The names of the projects that have traces in the store `client`, sorted.
+
+    >>> list_projects(client="empty.db")
+    []
+    """
+    return [each.name for each in store_of(client_for(client)).projects() if each.traces]
+
+
+def delete_traces(
+    project: str, *, older_than: Moment | None = None, client: ClientLike = None
+) -> int:
+    """Delete a project's traces, and return how many. Experiments and datasets stay whole.
+
+    Args:
+        project: Its name.
+        older_than: An age, such as `timedelta(days=30)` or `"30d"`, or a time. By default all go.
+        client: The store, if not the default.
+
+    >>> sum(delete_traces(project, older_than="30d") for project in list_projects())
+    0
+    """
+    until, client = read_moment("older_than", older_than), client_for(client)
+    wanted = TraceFilter(project=read_name(project, "project"), until=until)
+    deleted = 0
+    if choose_traces(client, wanted, limit=1):
+        # A page at a time, so that arriving spans never wait long.
+        while count := store_of(client).delete_traces(wanted):
+            deleted += count
+    return deleted
+
+
+def read_filter(
+    project: object,
+    since: object = None,
+    until: object = None,
+    status: object = None,
+    text: object = None,
+    attributes: object = None,
+) -> TraceFilter:
+    if status is not None and str(status).upper() not in _STATUSES:
+        raise UsageError(f"status takes 'OK' or 'ERROR', not {words.brief(repr(status))}.")
+    if not isinstance(text, str | None):
+        raise UsageError(f"text takes a phrase to search for, not {words.brief(repr(text))}.")
+    if not isinstance(attributes, Mapping | None):
+        raise UsageError(f"attributes takes a dict, not {words.brief(repr(attributes))}.")
+    pairs = to_json(attributes or {}, "attributes").items()
+    return TraceFilter(
+        project=read_name(project, "project"),
+        since=read_moment("since", since),
+        until=read_moment("until", until),
+        status=_STATUSES.get(str(status).upper()),
+        text=storable((text or "").strip()) or None,
+        attribute_hashes=[attribute_hash(key, value) for key, value in pairs],
+    )
+
+
+def choose_traces(
+    client: Client,
+    wanted: TraceFilter,
+    sample: int | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+) -> list[str]:
+    """Their ids, newest first."""
+    for name, count in (("sample", sample), ("limit", limit)):
+        if count is not None:
+            require_count(name, count, least=1)
+    require_seed(seed)
+    if sample is None:
+        keys = list(_keys(store_of(client), wanted, int(limit or sys.maxsize)))
+    else:
+        # By a hash of the id, so that traces which arrive later displace few of the chosen.
+        every = _keys(store_of(client), wanted, sys.maxsize)
+        drawn = heapq.nsmallest(int(sample), every, lambda key: hash_text(f"{seed} {key[1]}"))
+        keys = sorted(drawn, reverse=True)[:limit]
+    if not keys:
+        require_project(client, wanted.project)
+    return [trace_id for _, trace_id in keys]
+
+
+def require_project(client: Client, project: str) -> None:
+    """One whose traces were all deleted is still known."""
+    if project not in (names := store_of(client).project_names()):
+        raise NotFoundError(
+            f"There is no project {project!r} in {location_of(client)}. {suggest(project, names)}"
+        )
+
+
+class Imported(NamedTuple):
+    spans: int
+    traces: dict[str, int]
+    """How many of the file's each project now has."""
+
+
+def import_traces(
+    client: Client, file: str | os.PathLike[str], project: str | None, encoding: str | None
+) -> Imported:
+    """Nothing is stored unless the whole file can be read."""
+    store, name = store_of(client), None if project is None else read_name(project, "project")
+    spans = (span for request in spans_in_file(file, name, encoding) for span in request)
+    trace_ids: set[str] = set()
+    pages = count = 0
+    try:
+        with tempfile.TemporaryFile() as spool:
+            for page in chunks(spans):
+                pickle.dump(page, spool)
+                trace_ids.update(span.trace_id for span in page)
+                pages, count = pages + 1, count + len(page)
+            spool.seek(0)
+            for _ in range(pages):
+                store.add_spans(pickle.load(spool))
+    except OSError as error:
+        raise no_room(error) from None
+    return Imported(count, Counter(row.project for row in trace_rows(store, list(trace_ids))))
+
+
+def trace_rows(store: Store, trace_ids: Sequence[str]) -> Iterator[TraceRow]:
+    for page in read_in_pages(trace_ids, store.traces, lambda row: len(row.input + row.output)):
+        yield from page
+
+
+def _keys(store: Store, wanted: TraceFilter, limit: int) -> Iterator[tuple[int, str]]:
+    before = None
+    while limit and (page := store.trace_keys(wanted, before, limit)):
+        yield from page
+        before, limit = page[-1], limit - len(page)
+
+
+class _Traces(Sequence[Trace]):
+    """Holds only ids. A loop passes over a trace that was deleted since."""
+
+    def __init__(self, client: Client, trace_ids: list[str]) -> None:
+        self._client, self._ids = client, trace_ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __repr__(self) -> str:
+        return f"<{words.count(len(self), 'trace')}>"
+
+    def __iter__(self) -> Iterator[Trace]:
+        def size(found: tuple[TraceRow, list[SpanRow]]) -> int:
+            return sum(len(span.attributes) for span in found[1])
+
+        for page in read_in_pages(self._ids, self._read, size):
+            yield from (row.to_record(in_tree_order(spans)) for row, spans in page)
+
+    @overload
+    def __getitem__(self, at: int) -> Trace: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[Trace]: ...
+    def __getitem__(self, at: int | slice) -> Trace | Sequence[Trace]:
+        if isinstance(at, slice):
+            return _Traces(self._client, self._ids[at])
+        for trace in _Traces(self._client, [self._ids[at]]):
+            return trace
+        raise NotFoundError(f"The trace {self._ids[at]} was deleted.")
+
+    def _read(self, trace_ids: list[str]) -> list[tuple[TraceRow, list[SpanRow]]]:
+        store, spans = store_of(self._client), defaultdict(list)
+        rows = store.traces(trace_ids)
+        for span in store.spans(trace_ids):
+            spans[span.trace_id].append(span)
+        return [(row, spans[row.trace_id]) for row in rows]
 
 
 def get_trace(trace_id: str, *, client: ClientLike = None) -> list[Span]:

@@ -7,16 +7,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from evalbook.inlining import inlined
-from evalbook.jsonable import printable
-from evalbook.report import words
+from evalbook import words
+from evalbook.datasets.examples import read_examples
+from evalbook.datasets.roles import Layout
+from evalbook.files.options import SourceOptions
 from evalbook.report.exports.files import replacing, writer_for
 from evalbook.report.exports.sheets import Sheet
 from evalbook.report.progress import Progress, person_is_watching, progress_bar
 from evalbook.rows.datasets import ExampleRow
-from evalbook.sources.columns.roles import Layout
-from evalbook.sources.examples import read_examples
-from evalbook.sources.options import SourceOptions
+from evalbook.values import inlined, printable
 
 Item = TypeVar("Item")
 Announce: TypeAlias = Callable[[Layout], None]

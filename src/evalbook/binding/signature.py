@@ -1,7 +1,10 @@
-"""Binds a function's parameters by name."""
+"""Binds a function's parameters by name, and checks the keyword arguments that a task is given."""
 
 import functools
 import inspect
+import math
+import numbers
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,13 +12,21 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from evalbook.errors import UsageError, suggest
-from evalbook.jsonable import Json, decode, encode
+from evalbook.values import Json, decode, encode, storable
 
 _UNEVALUATED: dict[str, Any] = {}
 if sys.version_info >= (3, 14):  # It would evaluate names that only a type checker imports.
     import annotationlib
 
     _UNEVALUATED["annotation_format"] = annotationlib.Format.FORWARDREF
+
+_MAX_DEPTH = 50
+# Not any name with "token" or "key" in it: max_tokens, eos_token and sort_key are settings.
+_SECRET = re.compile(
+    r"(api|access|auth|private|secret|subscription)[-_ ]?key$|secret$|passw(or)?d|credentials?$"
+    r"|authorization$|(^|(api|access|auth|bearer|refresh|session|hf|hub)[-_ ]?)token$",
+    re.IGNORECASE,
+)
 
 
 class Offer(NamedTuple):
@@ -161,3 +172,41 @@ def _parameters(function: Callable[..., Any], who: str, offer: Offer) -> list[Pa
 
 def _presets(function: object) -> set[str]:
     return set(function.keywords) if isinstance(function, functools.partial) else set()
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def read_params(params: object, option: str = "params") -> dict[str, Json]:
+    """Nothing is converted, since a resume must give the task the very same values."""
+    if params is None:
+        return {}
+    if not isinstance(params, Mapping):
+        raise UsageError(f"{option} must be a dict of the task's arguments, not {params!r}.")
+    return dict(_checked(params, option, 0))
+
+
+def _checked(value: object, place: str, depth: int) -> Json:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return storable(str.__str__(value))
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
+        return [_checked(each, f"{place}[{at}]", depth + 1) for at, each in enumerate(value)]
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH and all(type(k) is str for k in value):
+        for key, each in value.items():
+            if is_secret(key) and each and not isinstance(each, bool):
+                raise UsageError(
+                    f"{place}[{key!r}] looks like a secret, and parameters are stored. "
+                    "Have the task read it from the environment."
+                )
+        return {key: _checked(each, f"{place}[{key!r}]", depth + 1) for key, each in value.items()}
+    raise UsageError(
+        f"{place} is not a JSON value with text as its keys: it is of type {type(value).__name__}. "
+        "Pass a name for the task to look up or, in a sweep's grid, give {label: value}."
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from evalbook.binding.evaluator import Evaluator, EvaluatorLike, read_metric_name, to_evaluator
-from evalbook.binding.parts import Parts
+from evalbook.binding.fingerprints.parts import Parts
 from evalbook.binding.signature import (
     EVALUATOR_OFFER,
     SUMMARY_OFFER,
@@ -19,8 +19,8 @@ from evalbook.binding.signature import (
     require_keywords,
 )
 from evalbook.errors import UsageError
-from evalbook.jsonable import Json
 from evalbook.rows.results import TASK
+from evalbook.values import Json
 
 # mypy takes a list or dict of unlike functions for one of `object`, hence the two with `Any`.
 Evaluators: TypeAlias = (

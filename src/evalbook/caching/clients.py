@@ -2,22 +2,195 @@
 
 import functools
 import inspect
+import re
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
-from evalbook.caching.draws import CALLER, finish
-from evalbook.caching.exchanges import Exchange
-from evalbook.caching.replies import Reply, true_status
-from evalbook.jsonable import Json
+from evalbook.caching.calls import CALLER, Draws, current_draws, finish
+from evalbook.caching.misses import SECRET_NAME
+from evalbook.values import Json, decode
+
+# OpenAI's routes and Anthropic's, then Anthropic's models at Bedrock and at Vertex.
+_GENERATES = re.compile(
+    r"/(completions|responses|embeddings|images/generations|messages|invoke)$|:\w*[rR]awPredict$"
+)
+# These say who asks, with what program and over what connection.
+_INCIDENTAL_HEADER = re.compile(
+    r"accept(-encoding)?|connection|content-(length|type)|host|user-agent|baggage|b3"
+    r"|x-(stainless|amz|b3|datadog)-.*|.*(idempotency|trace|request-id|correlation-id).*"
+    r"|openai-(organization|project)|anthropic-workspace-id"
+)
+# It only picks the provider's machine, and OpenAI's Agents SDK makes one up for every run.
+_INCIDENTAL_PARAMETERS = ("prompt_cache_key",)
+
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
+LAST_EVENT = re.compile("|".join(map(re.escape, ("[DONE]", *_LAST_EVENTS))).encode())
+_ANSWERS = ("choices", "data", "content", "output")
+_BAD_ENDINGS = ("content_filter", "refusal", "error", "schema_enforcement_failed")
+_SLOW_DOWN = {"429": 429, "rate_limit_error": 429, "529": 529, "overloaded_error": 529}
+
+_FAULTS_OF_THE_REQUEST = (400, 413, 422)
+_LONGEST_EVENT_NAME = 32
 
 _SDKS = ("openai", "anthropic")
 _HTTP_LIBRARIES = ("httpx", "httpx2")
 # The body is passed on decoded.
 _OF_THE_ENCODING = ("content-encoding", "content-length", "transfer-encoding")
+
+
+def question_of(request: Any) -> dict[str, Json] | None:
+    """`None` for a request that is not cached. Stored keys are made of it."""
+    url, is_json = request.url, "json" in request.headers.get("content-type", "")
+    if request.method != "POST" or not is_json or not _GENERATES.search(url.path):
+        return None
+    try:
+        body = decode(request.content.decode())
+    except (ValueError, RuntimeError):  # The second is for a body that is itself a stream.
+        return None
+    if not isinstance(body, dict) or _changes_the_provider(url.path, body):
+        return None
+    query = sorted(each for each in url.params.multi_items() if not SECRET_NAME.search(each[0]))
+    return {
+        "method": request.method,
+        "url": f"{url.scheme}://{url.netloc.decode()}{url.path}?{urlencode(query)}".rstrip("?"),
+        "headers": {
+            name: value
+            for name, value in sorted(request.headers.items())
+            if not _INCIDENTAL_HEADER.fullmatch(name) and not SECRET_NAME.search(name)
+        },
+        # The order of the parameters is the SDK's. Any deeper order reaches the model.
+        "body": {name: body[name] for name in sorted(body) if name not in _INCIDENTAL_PARAMETERS},
+    }
+
+
+def _changes_the_provider(path: str, body: dict[str, Json]) -> bool:
+    """It adds to a thread or a conversation that the provider keeps, or starts a job there."""
+    is_threads = path.endswith("/messages") and "messages" not in body
+    return is_threads or bool(body.get("conversation") or body.get("background"))
+
+
+class Reply(NamedTuple):
+    """A stored value: a new field needs a default."""
+
+    content_type: str
+    text: str
+
+
+def whole_reply(content_type: str, body: bytes) -> Reply | None:
+    try:
+        text = body.decode()
+        is_whole = _is_whole_stream if "event-stream" in content_type else _is_whole_document
+        return Reply(content_type, text) if is_whole(text) else None
+    except (ValueError, AttributeError, TypeError):  # It has no shape that is known here.
+        return None
+
+
+def true_status(body: bytes) -> int:
+    """Of an HTTP 200. A gateway that has sent that status puts a rate limit in the body."""
+    if b'"error"' not in body:
+        return 200
+    try:
+        reply = decode(body.decode())
+        errors = [part.get("error") or {} for part in (reply, *(reply.get("choices") or ()))]
+        codes = [str(error.get(name)) for error in errors for name in ("code", "type")]
+    except (ValueError, AttributeError, TypeError):
+        return 200
+    return next((_SLOW_DOWN[code] for code in codes if code in _SLOW_DOWN), 200)
+
+
+def _is_whole_document(text: str) -> bool:
+    reply = decode(text)
+    is_over = reply.get("status") not in ("queued", "in_progress")
+    return is_over and any(map(reply.get, _ANSWERS)) and not _is_faulty(reply)
+
+
+def _is_whole_stream(text: str) -> bool:
+    payloads = []
+    for block in _LINE_BREAK.sub("\n", text).split("\n\n"):
+        lines = [line.partition(":") for line in block.split("\n")]
+        if any(name == "event" and value.strip() == "error" for name, _, value in lines):
+            return False
+        if data := "\n".join(value for name, _, value in lines if name == "data").strip():
+            payloads.append(data)
+    events = [decode(each) for each in payloads if each != "[DONE]"]
+    if not events or any(map(_is_faulty, events)):
+        return False
+    return payloads[-1] == "[DONE]" or any(each.get("type") in _LAST_EVENTS for each in events)
+
+
+def _is_faulty(reply: Json) -> bool:
+    """Of a reply or an event: it holds an error, or a content filter ended it."""
+    parts = [reply, *(reply.get("choices") or ())]
+    parts += (reply[name] for name in ("response", "delta") if isinstance(reply.get(name), dict))
+    for part in parts:
+        reason = (part.get("incomplete_details") or {}).get("reason")
+        ending = str(part.get("finish_reason") or part.get("stop_reason") or reason)
+        has_failed = part.get("type") == "error" or part.get("status") in ("failed", "cancelled")
+        if part.get("error") or has_failed or ending.startswith(_BAD_ENDINGS):
+            return True
+    return False
+
+
+class Exchange:
+    def __init__(self, draws: Draws, question: dict[str, Json], blocks: bool) -> None:
+        self._draws, self._question = draws, question
+        self._draw = draws.begin(question, blocks=blocks)
+        self._content_type, self._body = "", bytearray()
+        self._is_ending = self._is_over = False
+        self._before: list[str] = []
+
+    @classmethod
+    def of(cls, request: Any, key: Json, *, blocks: bool) -> "Exchange | None":
+        """`None` outside a run, and for a request that is not cached."""
+        draws = current_draws()
+        if draws and (question := question_of(request)):
+            return cls(draws, question | {"key": key}, blocks)
+        return None
+
+    async def stored(self) -> Reply | None:
+        found = await self._draw.find(Reply)
+        self._draws.mark_span(found[0] if found else None)
+        if found:
+            self._draw.settle()
+            return found[1]
+        # If the provider now fails the run, the entry before this one is not to blame.
+        self._before, self._draws.use.last = self._draws.use.last, []
+        return None
+
+    def accepts(self, response: Any) -> bool:
+        if response.status_code == 200:
+            self._content_type = response.headers.get("content-type", "")
+            return True
+        if response.status_code in _FAULTS_OF_THE_REQUEST:
+            self._draws.use.last = self._before
+        self.close()
+        return False
+
+    async def receive(self, chunk: bytes) -> None:
+        """A stream is kept at its last event, since an SDK reads no further."""
+        start = max(0, len(self._body) - _LONGEST_EVENT_NAME)
+        self._body += chunk
+        self._is_ending = self._is_ending or bool(LAST_EVENT.search(self._body, start))
+        if self._is_ending and self._body.endswith((b"\n\n", b"\r\n\r\n", b"\r\r")):
+            self._is_ending = False
+            await self.keep_if_whole()
+
+    async def keep_if_whole(self) -> None:
+        if not self._is_over and (reply := whole_reply(self._content_type, bytes(self._body))):
+            self._is_over = True
+            await self._draw.keep(self._question, reply)
+            self._draw.settle()
+
+    def close(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._draw.give_up()
 
 
 def is_client(value: object) -> bool:

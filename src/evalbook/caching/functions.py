@@ -14,19 +14,18 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from evalbook.binding.fingerprint import Walk, fingerprint
-from evalbook.binding.inputs import WATCH, Watch, file_name, present
-from evalbook.binding.ownership import is_users_object
-from evalbook.binding.parts import UNSEEN, Parts, listed, unseen_in
+from evalbook.binding.fingerprints.changes import State, state_of
+from evalbook.binding.fingerprints.inputs import WATCH, Watch, file_name, present
+from evalbook.binding.fingerprints.objects import is_users_object
+from evalbook.binding.fingerprints.parts import UNSEEN, Parts, listed, unseen_in
+from evalbook.binding.fingerprints.walk import Walk, fingerprint
 from evalbook.binding.signature import is_async, name_of, signature_of
-from evalbook.binding.state import State, state_of
-from evalbook.caching.draws import ENCLOSING, Draw, Draws, Enclosing, current_draws, digest, finish
-from evalbook.caching.redaction import hidden
+from evalbook.caching.calls import ENCLOSING, Draw, Draws, Enclosing, current_draws, digest, finish
+from evalbook.caching.misses import hidden
 from evalbook.errors import DataError
-from evalbook.inlining import from_inlined, inlined
-from evalbook.jsonable import Converter, Json, decode, encode, to_json
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.sections import recording, replay
+from evalbook.values import Converter, Json, decode, encode, from_inlined, inlined, to_json
 
 
 class _Outcome(NamedTuple):

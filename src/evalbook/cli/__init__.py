@@ -17,17 +17,17 @@ _COMMANDS = {
     "resume": ("running", "Finish an experiment without repeating what is done."),
     "evaluate": ("running", "Score an experiment's stored outputs."),
     "sweep": ("sweeps", "Run the variants of a grid, and rank them."),
-    "compare": ("deciding", "Say whether a candidate is better or worse than a baseline."),
+    "compare": ("comparing", "Say whether a candidate is better or worse than a baseline."),
     "rank": ("sweeps", "Say which of several experiments could be the best."),
-    "check": ("deciding", "Exit with 1 unless an experiment meets its limits."),
-    "trace": ("trace", "Print a run's trace."),
+    "check": ("comparing", "Exit with 1 unless an experiment meets its limits."),
+    "trace": ("traces", "Print a run's trace."),
     "datasets": ("datasets", "Import and manage datasets."),
     "experiments": ("experiments", "Read and manage experiments."),
     "traces": ("traces", "Find, import and delete production traces."),
-    "cache": ("cache", "Inspect or empty the cache of model calls."),
-    "copy": ("copy", "Copy an experiment to another store."),
+    "cache": ("store", "Inspect or empty the cache of model calls."),
+    "copy": ("store", "Copy an experiment to another store."),
     "serve": ("serve", "Serve a store: its pages, and its data to a team."),
-    "keys": ("keys", "Create, list and revoke a server's named keys."),
+    "keys": ("store", "Create, list and revoke a server's named keys."),
 }
 
 
@@ -63,7 +63,7 @@ class _ToStderr(logging.Handler):
 
 
 def _printable(message: str) -> str:
-    return str(importlib.import_module("evalbook.report.words").printable(message))
+    return str(importlib.import_module("evalbook.words").printable(message))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import click
 from rich.console import RenderableType
 
-from evalbook.cli.values import read_value
+from evalbook.cli.loading import read_value
 from evalbook.errors import UsageError
-from evalbook.jsonable import printable, to_json
 from evalbook.records import ExperimentInfo
 from evalbook.report.terminal import console
-from evalbook.rows.tags import spelt
+from evalbook.rows.experiments import spelt
+from evalbook.values import printable, to_json
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from evalbook import words
 from evalbook.api.client import client_for
 from evalbook.api.datasets import (
     Dataset,
@@ -34,12 +35,11 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
+from evalbook.datasets.roles import Layout
 from evalbook.errors import DataError, UsageError
-from evalbook.report import words
+from evalbook.files.options import SourceOptions
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
-from evalbook.sources.columns.roles import Layout
-from evalbook.sources.options import SourceOptions
 
 _ARGUMENT = re.compile(rf"(?<= )({'|'.join(each.name for each in fields(SourceOptions))})=")
 _SHORT_FLAGS = {"input_keys": "--input", "output_keys": "--output", "metadata_keys": "--metadata"}

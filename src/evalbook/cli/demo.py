@@ -7,7 +7,7 @@ from shutil import which
 
 import click
 
-from evalbook.api.deciding import compare
+from evalbook.api.comparing import compare
 from evalbook.cli.common import client_option, json_option, say, show, show_json
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.serve import serve

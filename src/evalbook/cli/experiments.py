@@ -7,6 +7,7 @@ from typing import Any
 import click
 from rich.table import Table
 
+from evalbook import words
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.summary import Summary
 from evalbook.api.client import store_of
@@ -34,14 +35,13 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
-from evalbook.cli.deciding import html_option, write_file
+from evalbook.cli.comparing import html_option, write_file
 from evalbook.engine.options import require_count
 from evalbook.records import ExperimentInfo, Run, Usage
-from evalbook.report import words
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.tags import spelt
+from evalbook.rows.experiments import spelt
 
 _MAX_COLUMNS = 6
 

@@ -1,18 +1,46 @@
-"""Loads the code that `FILE.py:NAME` refers to."""
+"""Loads the code that `FILE.py:NAME` refers to, and reads values for its parameters."""
 
+import ast
+import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
+import json
 import os
+import re
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import msgspec
+import msgspec.inspect
 
 from evalbook.binding.evaluator import as_evaluator, to_evaluator
+from evalbook.binding.signature import signature_of
 from evalbook.binding.steps import Located
 from evalbook.errors import UsageError, suggest
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_WORDS = {"true": True, "false": False}
+# What a default says of the type. An `int` there often stands for any number.
+_BY_DEFAULT: dict[type, Any] = {
+    bool: bool | None,
+    int: int | float | None,
+    float: float | None,
+    str: str | bool | list[Any] | dict[str, Any] | None,
+    list: list[Any] | None,
+    tuple: list[Any] | None,
+    dict: dict[str, Any] | None,
+}
 
 
 def load(reference: str) -> Located:
@@ -98,3 +126,94 @@ def _import_file(path: str) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+@dataclass(frozen=True)
+class Written:
+    """A value as it was typed, until the task that takes it is loaded."""
+
+    text: str
+
+
+def read_value(text: str) -> Any:
+    """What it spells in JSON or Python, so that 0.5 is a number and "0.5" is text. Else text."""
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(text)
+    if text[:1] in ("[", "{", "'", ".") or text == "None":
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            return json.loads(json.dumps(ast.literal_eval(text)))
+    return _WORDS.get(text.lower(), text)
+
+
+def for_tasks(values: Mapping[str, Any], tasks: list[Callable[..., Any]]) -> dict[str, Any]:
+    """Reads each `Written` of `--param`, or in a list of `--grid`."""
+
+    def read(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [read(name, each) for each in value]
+        if not isinstance(value, Written):
+            return value
+        readings = {repr(each := _read(name, value.text, task)): each for task in tasks}
+        if len(readings) > 1:
+            raise UsageError(
+                f"The tasks would take {name}={value.text} as {' and as '.join(readings)}. "
+                "Give the parameter one type in all."
+            )
+        return next(iter(readings.values()), value.text)
+
+    return {name: read(name, value) for name, value in values.items()}
+
+
+def _read(name: str, text: str, task: Callable[..., Any]) -> Any:
+    wanted = _type_of(name, task)
+    is_union = typing.get_origin(wanted) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(wanted) if is_union else (wanted,)
+    for reading in _readings(text):
+        for kind in kinds:
+            if _fits(reading, kind):
+                return float(reading) if kind is float and int not in kinds else reading
+    raise UsageError(
+        f"The task takes {name!r} as {inspect.formatannotation(wanted)}, which {text!r} is not. "
+        "Write true or false, a number or JSON, or have the task take text and convert it."
+    )
+
+
+def _readings(text: str) -> Iterator[Any]:
+    """The likeliest first."""
+    yield read_value(text)
+    yield text
+    if text.lower() in (*_TRUE, *_FALSE):
+        yield text.lower() in _TRUE
+    if _NUMBER.fullmatch(text):
+        yield int(float(text)) if float(text).is_integer() else float(text)
+    if text.lower() == "none":
+        yield None
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if inspect.isclass(kind) and issubclass(kind, Enum):  # Only one of texts equals its value.
+        return any(value == member for member in kind)
+    try:
+        if isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType):
+            return True  # A class such as `Path` says nothing of how it is written.
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        return False
+    except (TypeError, NameError):  # A type that msgspec does not know.
+        return True
+    return True
+
+
+def _type_of(name: str, task: Callable[..., Any]) -> Any:
+    try:
+        parameter = signature_of(task).parameters[name]
+    except (KeyError, TypeError, ValueError):  # Binding the task says what is wrong.
+        return Any
+    if parameter.annotation is not parameter.empty:
+        # One at a time, since another may name what only a type checker imports.
+        holder = types.SimpleNamespace(__annotations__={name: parameter.annotation})
+        names = getattr(inspect.unwrap(getattr(task, "func", task)), "__globals__", {})
+        with contextlib.suppress(NameError, AttributeError, TypeError, SyntaxError):
+            wanted = typing.get_type_hints(holder, names)[name]
+            return wanted | None if parameter.default is None else wanted
+    return _BY_DEFAULT.get(type(parameter.default), Any)

@@ -4,11 +4,11 @@ import click
 
 from evalbook.api.client import Client, store_of
 from evalbook.api.datasets import find_dataset
-from evalbook.api.naming import tag_experiment, update_experiment
+from evalbook.api.experiments import tag_experiment, update_experiment
 from evalbook.cli.common import client_option, json_option, say, show, show_json
 from evalbook.report.terminal import table
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.tags import read_tag
+from evalbook.rows.experiments import read_tag
 
 
 @click.command("tag")

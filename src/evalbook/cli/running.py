@@ -17,8 +17,7 @@ from evalbook.api.launch import Ending, report_ending
 from evalbook.api.running import evaluate_experiment, resume_experiment, run_experiment
 from evalbook.cli.common import client_option, json_option, options, param_option, show, show_json
 from evalbook.cli.experiments import experiment_json
-from evalbook.cli.loading import load, load_evaluators
-from evalbook.cli.values import Written, for_tasks
+from evalbook.cli.loading import Written, for_tasks, load, load_evaluators
 from evalbook.errors import UsageError
 
 

@@ -36,8 +36,7 @@ def serve(host: str, port: int, client: str | None) -> None:
     $EVALBOOK_API_KEY is set, which is then an admin's key.
     """
     require_extra("server", "evalbook serve", "fastapi", "uvicorn")
-    from evalbook.server.app import create_app
-    from evalbook.server.listening import http_server, listen, url_of
+    from evalbook.server.app import create_app, http_server, listen, url_of
 
     served, key = Client(client), api_key()
     store = store_of(served)

@@ -17,7 +17,7 @@ from evalbook.cli.common import (
     show_document,
     show_json,
 )
-from evalbook.cli.deciding import (
+from evalbook.cli.comparing import (
     cluster_option,
     html_option,
     key_option,
@@ -26,9 +26,9 @@ from evalbook.cli.deciding import (
     write_file,
 )
 from evalbook.cli.experiments import experiment_json
+from evalbook.cli.loading import Written, read_value
 from evalbook.cli.result_files import flags_in_errors, reading_options, with_files_read
 from evalbook.cli.running import call_new_run, engine_options, new_run_options
-from evalbook.cli.values import Written, read_value
 from evalbook.report.markdown import escaped
 from evalbook.report.ranking import cheapest_line
 from evalbook.report.terminal import text

@@ -1,12 +1,21 @@
-"""`evalbook traces`."""
+"""`evalbook trace` and `traces`."""
 
 from typing import Any
 
 import click
 
-from evalbook.api import production
+from evalbook import words
 from evalbook.api.client import Client, client_for, store_of
-from evalbook.api.moments import read_moment
+from evalbook.api.traces import (
+    choose_traces,
+    delete_traces,
+    find_trace,
+    get_traces,
+    import_traces,
+    read_filter,
+    read_moment,
+    trace_rows,
+)
 from evalbook.cli.common import (
     assignments,
     client_option,
@@ -17,12 +26,25 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
-from evalbook.jsonable import decode
-from evalbook.report import words
 from evalbook.report.html.values import gist
 from evalbook.report.terminal import table, text
+from evalbook.report.trace import show_trace
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.traces import TraceRow
+from evalbook.values import decode
+
+
+@click.command()
+@click.argument("run_or_trace")
+@client_option
+@json_option
+def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
+    """Print the spans of a run, given its id or its trace's, with durations, tokens and errors."""
+    spans = find_trace(client_for(client), run_or_trace)
+    if as_json:
+        show_json([span.to_record() for span in spans])
+    else:
+        show(show_trace(spans))
 
 
 @click.group()
@@ -52,13 +74,13 @@ def list_(project: str | None, client: str | None, as_json: bool, **which: Any) 
     limit = which["sample"] or 50 if which["limit"] is None else which["limit"]
     which |= {"attributes": assignments(which["attributes"]), "limit": limit}
     if as_json:
-        return show_json(list(production.get_traces(project, **which, client=home)))
+        return show_json(list(get_traces(project, **which, client=home)))
     choice = {name: which.pop(name) for name in ("sample", "seed", "limit")}
-    chosen = production.choose_traces(home, production.read_filter(project, **which), **choice)
+    chosen = choose_traces(home, read_filter(project, **which), **choice)
     if not chosen:
         return say("No trace matches.")
     headings = "trace", "started (UTC)", "input", "output or error", ">latency", ">tokens", ">cost"
-    show(table(headings, map(_row, production.trace_rows(store_of(home), chosen))))
+    show(table(headings, map(_row, trace_rows(store_of(home), chosen))))
     if len(chosen) == limit and not choice["sample"]:
         say("There may be older ones. Raise --limit to see them.")
     return None
@@ -74,7 +96,7 @@ def import_(
     file: str, project: str | None, encoding: str | None, client: str | None, as_json: bool
 ) -> None:
     """Store the spans in a file of OTLP: JSON, JSON Lines or protobuf (.pb)."""
-    spans, projects = production.import_traces(client_for(client), file, project, encoding)
+    spans, projects = import_traces(client_for(client), file, project, encoding)
     if as_json:
         return show_json({"spans": spans, "traces": sum(projects.values()), "projects": projects})
     filed = [f"{words.count(count, 'trace')} in {name!r}" for name, count in projects.items()]
@@ -91,9 +113,9 @@ def delete(project: str, older_than: str | None, yes: bool, client: str | None) 
     """Delete a project's traces. Experiments and datasets that were made of them stay whole."""
     home, until = client_for(client), read_moment("--older-than", older_than)
     moment = None if until is None else to_datetime(until)
-    if count := len(production.get_traces(project, until=moment, client=home)):
+    if count := len(get_traces(project, until=moment, client=home)):
         confirm(f"Delete {words.count(count, 'trace')} of {project!r}?", yes=yes)
-        count = production.delete_traces(project, older_than=moment, client=home)
+        count = delete_traces(project, older_than=moment, client=home)
     say(f"Deleted {words.count(count, 'trace')} of {project!r}.")
 
 

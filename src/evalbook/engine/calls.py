@@ -1,37 +1,217 @@
-"""One call of a task or evaluator: its arguments, its span, its timing and its result."""
+"""One call of a task or evaluator: its arguments, span, timing, and result or failure."""
 
 import asyncio
+import contextlib
+import email.utils
 import inspect
+import itertools
+import math
+import re
 import time
-from collections.abc import Awaitable, Callable
-from pathlib import PurePath
+import traceback
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import aclosing, closing
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from msgspec import Struct
 from opentelemetry import context
 
-from evalbook.attachments.attachment import Attachment
-from evalbook.attachments.nested import attachments_in
-from evalbook.attachments.references import MARK
-from evalbook.binding.inputs import WATCH, Watch, gather, start_watching
-from evalbook.binding.parts import Parts
-from evalbook.binding.returns import Result, read_results
+from evalbook.attachments import MARK, Attachment, attachments_in
+from evalbook.binding.evaluator import Result, read_results
+from evalbook.binding.fingerprints.inputs import WATCH, Watch, gather, start_watching
+from evalbook.binding.fingerprints.parts import Parts
 from evalbook.binding.steps import Step
-from evalbook.caching.access import Cache
-from evalbook.caching.draws import CALLER, CacheUse, Draws
-from evalbook.engine.failures import Failure
-from evalbook.engine.runtime.threads import Threads
-from evalbook.engine.streams import Stream
-from evalbook.jsonable import Converter, decode, encode
+from evalbook.caching.calls import CALLER, Cache, CacheUse, Draws
+from evalbook.engine.threads import Threads
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.capture import CallSpan
 from evalbook.tracing.task_trace import TaskTrace
+from evalbook.values import Converter, Json, decode, encode, storable
+
+_OWN_FOLDER = str(Path(__file__).parents[1]) + "/"
+
+SLOW_DOWN = (429, 529)
+"""Too many requests, and Anthropic's status for being overloaded."""
+
+# Limits that no short wait cures: OpenAI's and Anthropic's, then Gemini's and OpenRouter's daily.
+_EXHAUSTED = re.compile(
+    r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_(reached|exceeded)"
+    r"|Request too large|quotaId\W+\w*PerDay|free-models-per-day"
+)
+_RETRY_DELAY = re.compile(r"retryDelay\W+([\d.]+)s")  # Google's, in the body.
+
+# Of Anthropic's Messages and OpenAI's Responses. Those that carry output have it as a delta.
+_EVENTS = ("message_start", "content_block_", "ping", "response.")
+_SAID = (
+    *("content", "refusal", "audio", "reasoning", "reasoning_content", "thinking"),
+    *("tool_calls", "tool_call_chunks", "function_call"),
+)
 
 # Asking whether a value is awaitable costs more than looking for these.
 _PLAIN_TYPES = frozenset({str, bool, int, float, dict, list})
 _GENERATORS = frozenset({GeneratorType, AsyncGeneratorType})
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a task or evaluator produced no value."""
+
+    kind: str
+    message: str
+    traceback: str | None = None
+    throttled: bool = False
+    """A rate limit or an overload that is worth waiting out."""
+    retry_after: float | None = None
+    interrupt: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}" if self.message else self.kind
+
+    @classmethod
+    def timed_out(cls, seconds: float) -> "Failure":
+        return cls("TimeoutError", f"timed out after {seconds:g} s")
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        described = traceback.TracebackException.from_exception(error)
+        described.stack[:] = itertools.dropwhile(
+            lambda frame: frame.filename.startswith(_OWN_FOLDER), described.stack
+        )
+        refusal = next(filter(_asks_to_wait, _causes(error)), None)
+        throttled = refusal is not None and not _is_exhausted(_body(refusal))
+        return cls(
+            kind=type(error).__name__,
+            message=storable(str(described)),
+            traceback=storable("".join(described.format())),
+            throttled=throttled,
+            retry_after=_retry_after(refusal) if throttled else None,
+            interrupt=isinstance(error, KeyboardInterrupt),
+        )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it wraps: frameworks raise their own from the SDK's."""
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+
+
+def _asks_to_wait(error: BaseException) -> bool:
+    # The openai and anthropic SDKs, httpx and requests all have `response.status_code`.
+    # An error within a stream comes after an HTTP 200, and has only its own code or type.
+    codes = {
+        str(code)
+        for holder in (_attribute(error, "response"), error)
+        for name in ("status_code", "status", "code", "type")
+        if isinstance(code := _attribute(holder, name), int | str)
+    }
+    if codes & {*map(str, SLOW_DOWN), "rate_limit_error", "overloaded_error"}:
+        return True
+    return "503" in codes and _retry_after(error) is not None
+
+
+def _is_exhausted(body: str) -> bool:
+    # OpenAI says this of an empty account, but Google says it of a limit by the minute too.
+    is_googles = "RESOURCE_EXHAUSTED" in body or "retryDelay" in body
+    return bool(_EXHAUSTED.search(body)) or (
+        "exceeded your current quota" in body and not is_googles
+    )
+
+
+def _body(error: BaseException) -> str:
+    parts = _attribute(error, "args"), _attribute(_attribute(error, "response"), "text")
+    return repr(parts)
+
+
+def _retry_after(error: Any) -> float | None:
+    headers = _attribute(_attribute(error, "response"), "headers") or _attribute(error, "headers")
+    hints = {str(name).lower(): value for name, value in dict(headers or {}).items()}
+    delay = _RETRY_DELAY.search(_body(error))
+    for hint, unit in (
+        (hints.get("retry-after-ms"), 0.001),
+        (hints.get("retry-after"), 1),
+        (_attribute(error, "retry_after"), 1),
+        (delay[1] if delay else None, 1),
+    ):
+        with contextlib.suppress(TypeError, ValueError):
+            if 0 < (seconds := float(hint or "") * unit) < math.inf:
+                return seconds
+    with contextlib.suppress(TypeError, ValueError):
+        moment = email.utils.parsedate_to_datetime(hints.get("retry-after", ""))
+        return max(0, moment.timestamp() - time.time()) or None
+    return None
+
+
+def _attribute(holder: object, name: str) -> Any:
+    try:
+        return getattr(holder, name, None)
+    except Exception:  # A property may raise, as `text` does on an unread stream.
+        return None
+
+
+class Stream:
+    first_clock: int | None = None
+    """`time.perf_counter_ns` at the first piece that held any output."""
+    is_abandoned = False
+    """Set on a timeout, since a thread cannot be cancelled."""
+
+    def __init__(self) -> None:
+        self.converter = Converter()
+        self._pieces: list[Json] = []
+
+    def read(self, pieces: Generator[object, None, object]) -> "Stream":
+        with closing(pieces):
+            for piece in pieces:
+                if self.is_abandoned:
+                    break
+                self._add(piece)
+        return self
+
+    async def async_read(self, pieces: AsyncGenerator[object, None]) -> "Stream":
+        async with aclosing(pieces):
+            async for piece in pieces:
+                self._add(piece)
+        return self
+
+    def output(self) -> Json:
+        """A chat stream's first and last deltas are `None`, which must not make text a list."""
+        if all(piece is None or type(piece) is str for piece in self._pieces):
+            return "".join(filter(None, self._pieces))
+        return self._pieces
+
+    def _add(self, piece: object) -> None:
+        clock = time.perf_counter_ns()
+        # At once, since a task may change a piece and yield it again.
+        converted = self.converter.convert(piece, f"output[{len(self._pieces)}]")
+        if self.first_clock is None and _holds_output(converted):
+            self.first_clock = clock
+        self._pieces.append(converted)
+
+
+def _holds_output(piece: Json) -> bool:
+    """Providers open a stream with chunks that give only a role, an id or a count of tokens."""
+    match piece:
+        case {"choices": list(inner)} | {"candidates": list(inner)} | {"parts": list(inner)}:
+            return any(map(_holds_output, inner))
+        case {"type": str(kind)} if kind.startswith(_EVENTS):
+            return _holds_output(piece.get("delta"))
+        case {"type": "AIMessageChunk"} | {"role": _}:
+            return any(_holds_output(piece.get(key)) for key in _SAID)
+        case {"delta": inner} | {"message": dict(inner)} | {"content": {"parts": inner}}:
+            return _holds_output(inner)
+        case {"text": str(text)} if piece.keys() & {"type", "index"}:
+            return bool(text)
+        case dict():
+            return any(map(_holds_output, piece.values()))
+        case list():
+            return any(map(_holds_output, piece))
+    return piece not in (None, "")
 
 
 class Subject(Struct, frozen=True, gc=False):

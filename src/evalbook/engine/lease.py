@@ -4,12 +4,12 @@ import contextlib
 import time
 from dataclasses import replace
 
-from evalbook.binding.changes import as_run
-from evalbook.binding.fingerprint import Walk, fingerprint
-from evalbook.binding.inputs import as_memo, file_name, present, was_made_since
+from evalbook.binding.fingerprints.changes import as_run
+from evalbook.binding.fingerprints.inputs import as_memo, file_name, present, was_made_since
+from evalbook.binding.fingerprints.walk import Walk, fingerprint
 from evalbook.binding.steps import Step
+from evalbook.engine.interrupts import Reason
 from evalbook.engine.plans import Plan, already_running
-from evalbook.engine.runtime.stop import Reason
 from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import Code, ExperimentRecord, Owner, StopReason, Total
 from evalbook.tracing.prices import Prices

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from evalbook.errors import UsageError, require_extra
-from evalbook.jsonable import printable
+from evalbook.tracing.capture import check_provider
 from evalbook.tracing.prices import Prices
-from evalbook.tracing.providers import check_provider
+from evalbook.values import printable
 
 CacheMode: TypeAlias = bool | Literal["refresh"]
 

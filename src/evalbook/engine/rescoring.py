@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from evalbook.engine.lease import Lease
 from evalbook.engine.plans import Plan
-from evalbook.engine.runtime.threads import Threads
+from evalbook.engine.threads import Threads
 from evalbook.engine.writer import Writer
 from evalbook.rows.experiments import EvaluatorRecord, Owner
 from evalbook.rows.results import EvaluationRow, SpanRow, Superseded

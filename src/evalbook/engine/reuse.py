@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from evalbook.binding.steps import Step
-from evalbook.jsonable import encode
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import TASK, Batch, EvaluationRow, RunRow
 from evalbook.store.paging import by_position, chunks, examples_by_id, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
-from evalbook.tracing.ids import new_trace_id
+from evalbook.tracing.spans import new_trace_id
+from evalbook.values import encode
 
 _RUNS_PER_BATCH = 100
 

@@ -1,31 +1,40 @@
 """Carries out plans: keeps `concurrency` jobs in flight until they run out or a stop comes."""
 
+import _thread
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from operator import attrgetter
+from typing import Any, TypeVar
 
-from evalbook.engine.budget import Budget
-from evalbook.engine.executors.loading import start_pool
-from evalbook.engine.executors.local import LocalExecutor
-from evalbook.engine.executors.pool import Pool
-from evalbook.engine.executors.remote import RemoteExecutor
+from evalbook.engine.attempts import Worker
+from evalbook.engine.executor import LocalExecutor
+from evalbook.engine.interrupts import GRACE_SECONDS, Stop, ending_for, listening
 from evalbook.engine.jobs import Job, job_pages
+from evalbook.engine.limits import Budget, RateLimiter, SharedLimits
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
-from evalbook.engine.rate_limiter import RateLimiter, SharedLimits
 from evalbook.engine.rescoring import Rescoring
 from evalbook.engine.runner import Runner
-from evalbook.engine.runtime.stop import GRACE_SECONDS, Stop
-from evalbook.engine.runtime.threads import Threads
+from evalbook.engine.threads import CallersThread, Threads, background_loop
 from evalbook.engine.warnings import RunWarnings
-from evalbook.engine.worker import Worker
+from evalbook.engine.workers.protocol import Pool
+from evalbook.engine.workers.remote import RemoteExecutor
+from evalbook.engine.workers.starting import start_pool
 from evalbook.engine.writer import Writer
 from evalbook.errors import StoreError
 from evalbook.store import liveness
-from evalbook.tracing.providers import connect
+from evalbook.tracing.capture import connect
 
 _POSITION = attrgetter("position")
+
+Result = TypeVar("Result")
+
+_awaiter: ContextVar[Stop | None] = ContextVar("awaiter", default=None)
+"""Set on the thread on which `awaited` calls a function."""
 
 
 async def carry_out(plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads) -> None:
@@ -175,3 +184,111 @@ class _Scheduler:
                 failures.append(error)
         if failures:
             raise failures[0]
+
+
+def run_plans(plans: Sequence[Plan], options: Options) -> None:
+    """Blocks until the plans are carried out. An interruption raises, once results are stored."""
+    stop = _awaiter.get()
+    if stop is None:
+        _run_on_own_loop(plans, options)
+        return
+    if not stop.interrupts:
+        running = _outcome(plans, options, stop, Threads(options.concurrency))
+        if error := asyncio.run_coroutine_threadsafe(running, stop.loop).result():
+            raise error
+    if stop.interrupts:
+        raise asyncio.CancelledError
+
+
+async def awaited(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
+    """Call a blocking function on a thread, and run its plans on this loop.
+
+    A cancellation is an interruption.
+    """
+    stop, thread = Stop(asyncio.get_running_loop()), Threads()
+    received: list[int] = []
+    errors: list[BaseException] = []
+
+    def on_signal(number: int) -> None:
+        received.append(number)
+        stop.request("interrupt")
+
+    def call() -> Any:
+        _awaiter.set(stop)
+        try:
+            return function(**arguments)
+        except BaseException as error:
+            errors.append(error)
+
+    with listening(on_signal, only_unhandled=True):
+        calling: asyncio.Future[Result] = thread.run(call)
+        thread.close()
+        while not calling.done():
+            try:
+                await asyncio.wait([calling])
+            except asyncio.CancelledError as cancellation:
+                errors.insert(0, cancellation)
+                stop.request("interrupt")
+    _raise_ending(received, errors[0] if errors else None)
+    return calling.result()
+
+
+def _run_on_own_loop(plans: Sequence[Plan], options: Options) -> None:
+    """A loop that already runs on this thread, as in a notebook, is then no obstacle."""
+    loop = background_loop()
+    stop, caller = Stop(loop), CallersThread()
+    alone = options.concurrency == 1 and options.timeout is None
+    received: list[int] = []
+
+    def on_signal(number: int) -> None:
+        received.append(number)
+        stop.request("interrupt")
+        if len(received) > 1 and caller.is_working:
+            raise KeyboardInterrupt  # The only way out of a call on this thread.
+
+    async def run_then_release() -> BaseException | None:
+        threads = caller if alone else Threads(options.concurrency)
+        error = await _outcome(plans, options, stop, threads)
+        if received and caller.is_working:
+            _signal_main_thread(received[0])
+        caller.close()
+        return error
+
+    with listening(on_signal, only_unhandled=False):
+        outcome = asyncio.run_coroutine_threadsafe(run_then_release(), loop)
+        try:
+            caller.serve()
+        except BaseException:  # From another signal's handler, such as a test's time limit.
+            stop.request("interrupt")
+            stop.request("interrupt")
+            if not received:
+                raise
+        finally:
+            error = outcome.result()
+    _raise_ending(received, error)
+
+
+async def _outcome(
+    plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads
+) -> BaseException | None:
+    """Returns the error, since a KeyboardInterrupt raised in a task would end the loop."""
+    _awaiter.set(None)  # A task may run an experiment of its own.
+    try:
+        await carry_out(plans, options, stop, threads)
+    except BaseException as error:
+        return error
+    return None
+
+
+def _raise_ending(received: list[int], error: BaseException | None) -> None:
+    if received and not isinstance(error, Exception):
+        raise ending_for(received[0]) from None
+    if error:
+        raise error
+
+
+def _signal_main_thread(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # Unlike interrupt_main, this ends a blocking call.
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        _thread.interrupt_main()

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from evalbook.binding.steps import Step
-from evalbook.engine.failures import Failure
+from evalbook.engine.calls import Failure
 from evalbook.engine.options import Log
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.tracing.capture import Router

@@ -5,12 +5,12 @@ expected value. A missing expected value is an evaluation error, never a score o
 """
 
 from evalbook.evaluators.choices import multiple_choice
-from evalbook.evaluators.claims import faithfulness
 from evalbook.evaluators.classes import classification
-from evalbook.evaluators.criteria import rubric
-from evalbook.evaluators.judge import llm_judge
+from evalbook.evaluators.judges.faithfulness import faithfulness
+from evalbook.evaluators.judges.prompts import PROMPTS
+from evalbook.evaluators.judges.rubric import rubric
+from evalbook.evaluators.judges.single import llm_judge
 from evalbook.evaluators.numeric import numeric_match
-from evalbook.evaluators.prompts import PROMPTS
 from evalbook.evaluators.retrieving import retrieval
 from evalbook.evaluators.semantic import semantic_similarity
 from evalbook.evaluators.structure import json_match, json_schema

@@ -7,15 +7,26 @@ from typing import Any, TypeAlias
 
 import regex
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity
 from evalbook.errors import DataError, UsageError
-from evalbook.evaluators.cells import unpacked
-from evalbook.evaluators.fields import Fields, as_text, field_among, quoted, unit_evaluator, verdict
-from evalbook.evaluators.numerals import plain_text
-from evalbook.evaluators.prose import ANSWER_WORD, LEADS_TO, tagged_answer, without_markdown
-from evalbook.jsonable import Json, to_json
+from evalbook.evaluators.fields import (
+    Fields,
+    as_text,
+    field_among,
+    quoted,
+    unit_evaluator,
+    unpacked,
+    verdict,
+)
+from evalbook.evaluators.prose import (
+    ANSWER_WORD,
+    LEADS_TO,
+    plain_text,
+    tagged_answer,
+    without_markdown,
+)
 from evalbook.records import EvaluationResult
+from evalbook.values import Json, to_json
 
 Options: TypeAlias = dict[str, str]
 """The text of each letter. It is empty where only the letter is known."""

@@ -5,15 +5,21 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity, identity_of
+from evalbook.binding.evaluator import Evaluator, Identity, identity_of
 from evalbook.errors import DataError, UsageError, suggest
-from evalbook.evaluators.cells import lists_texts, unpacked
-from evalbook.evaluators.fields import Fields, as_text, composed, from_cell, unit_evaluator
-from evalbook.jsonable import Json, to_json
+from evalbook.evaluators.fields import (
+    Fields,
+    as_text,
+    composed,
+    from_cell,
+    lists_texts,
+    unit_evaluator,
+    unpacked,
+)
 from evalbook.records import EvaluationResult
 from evalbook.stats.agreement import Confusion
-from evalbook.stats.classes import ClassScore
+from evalbook.stats.resampling import ClassScore
+from evalbook.values import Json, to_json
 
 
 class _Class(NamedTuple):

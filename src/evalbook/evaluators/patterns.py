@@ -13,7 +13,7 @@ from typing import Any
 
 import regex
 
-from evalbook.engine.executors.local import CALL_TIMEOUT
+from evalbook.engine.executor import CALL_TIMEOUT
 
 _SETS = {  # Each in Unicode, then in ASCII.
     "DIGIT": (r"\d", "0-9"),

@@ -4,16 +4,14 @@ import math
 import re
 from collections.abc import Collection, Sequence
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity
 from evalbook.engine.options import require_count
 from evalbook.errors import DataError
-from evalbook.evaluators.cells import unpacked
-from evalbook.evaluators.fields import Fields, quoted, unit_evaluator, unwrapped
-from evalbook.jsonable import Json, to_json
+from evalbook.evaluators.fields import Fields, quoted, unit_evaluator, unpacked, unwrapped
 from evalbook.records import EvaluationResult, Span
 from evalbook.tracing.steps import role_of
 from evalbook.tracing.task_trace import TaskTrace, steps_of
+from evalbook.values import Json, to_json
 
 _SEPARATOR = re.compile(r"[,;|\s]|^\[")
 _ID_KEY = re.compile(r"_?id|pid|(doc(ument)?|corpus|passage|chunk)[-_ ]?(id|no)", re.I)

@@ -6,21 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from evalbook.binding.evaluator import Evaluator, as_evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity, as_evaluator
 from evalbook.errors import DataError, UsageError, require_extra
-from evalbook.evaluators.cells import single_texts
 from evalbook.evaluators.encoder import encoder_for, require_source
-from evalbook.evaluators.endpoint import (
+from evalbook.evaluators.fields import Fields, single_texts
+from evalbook.evaluators.judges.models import (
     fitted_to,
     request,
     require_client,
     require_model,
     with_cache,
 )
-from evalbook.evaluators.fields import Fields
-from evalbook.jsonable import Json
 from evalbook.records import EvaluationResult
+from evalbook.values import Json
 
 _LOCAL_MODEL = "Xenova/all-MiniLM-L6-v2"
 _ENDPOINT_MODEL = "text-embedding-3-small"

@@ -5,10 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity
 from evalbook.errors import DataError, UsageError
-from evalbook.evaluators.cells import unpacked
 from evalbook.evaluators.fields import (
     Fields,
     composed,
@@ -16,10 +14,11 @@ from evalbook.evaluators.fields import (
     parsed_if_json,
     quoted,
     unit_evaluator,
+    unpacked,
     verdict,
 )
-from evalbook.jsonable import Json, canonical, decode, to_json
 from evalbook.records import EvaluationResult
+from evalbook.values import Json, canonical, decode, to_json
 
 _MAX_PROBLEMS_SHOWN = 10
 _MAX_MESSAGE = 200

@@ -3,26 +3,34 @@
 import re
 from collections import Counter
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity
 from evalbook.errors import DataError, UsageError
-from evalbook.evaluators.cells import as_shown, lists_texts, single_texts, unpacked
 from evalbook.evaluators.fields import (
     Fields,
+    as_shown,
     as_text,
     composed,
     from_cell,
+    lists_texts,
     quoted,
+    single_texts,
     unit_evaluator,
+    unpacked,
     verdict,
 )
-from evalbook.evaluators.numerals import SIGNED, plain_number, plain_text
 from evalbook.evaluators.patterns import search
-from evalbook.evaluators.prose import names_reasoning
+from evalbook.evaluators.prose import (
+    SIGNED,
+    has_letter,
+    names_reasoning,
+    plain_number,
+    plain_text,
+    squad_words,
+    words,
+)
 from evalbook.evaluators.structure import differences
-from evalbook.evaluators.words import has_letter, squad_words, words
-from evalbook.jsonable import Json
 from evalbook.records import EvaluationResult
+from evalbook.values import Json
 
 
 def exact_match(

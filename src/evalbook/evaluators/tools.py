@@ -1,19 +1,24 @@
-"""Compares the tool calls that a task made with the expected ones."""
+"""Finds the tool calls that a task made or wrote, and compares them with the expected ones."""
 
 import itertools
+import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from evalbook.binding.evaluator import Evaluator
-from evalbook.binding.identity import Identity
+from evalbook.binding.evaluator import Evaluator, Identity
 from evalbook.errors import DataError, UsageError, suggest
-from evalbook.evaluators.cells import unpacked
-from evalbook.evaluators.fields import Fields, parsed_if_json, unit_evaluator, verdict
-from evalbook.evaluators.replies import Call, calls_in, calls_in_text
+from evalbook.evaluators.fields import (
+    Fields,
+    parsed_if_json,
+    quoted,
+    unit_evaluator,
+    unpacked,
+    verdict,
+)
+from evalbook.evaluators.prose import without_reasoning
 from evalbook.evaluators.structure import differences, listed
-from evalbook.evaluators.written_calls import written_calls
-from evalbook.jsonable import Json, to_json
 from evalbook.records import EvaluationResult, Span
 from evalbook.tracing.messages import messages_of
 from evalbook.tracing.steps import (
@@ -24,9 +29,216 @@ from evalbook.tracing.steps import (
     tool_calls_in,
 )
 from evalbook.tracing.task_trace import TaskTrace, steps_of
+from evalbook.values import Json, to_json
+
+_CALL_TYPES = ("function", "function_call", "custom_tool_call", "tool_use", "tool_call")
+_ARGUMENTS = ("arguments", "input", "args")
+_HOLDERS = ("tool_calls", "function_call", "messages", "message", "output", "content")
+_TYPES_WITHOUT_CALLS = re.compile(
+    r"((in|out)put_)?(text|image|image_url|audio|file)|document|refusal|reasoning|\w*thinking"
+)
+_UNREAD_TYPE = re.compile(r"call|tool", re.IGNORECASE)
+_UNREAD_KEY = re.compile(r"^parts$|(tool|function).?(call|use|invocation)", re.IGNORECASE)
+_CALLS_IN_PARTS = ("functionCall", "function_call")
+_PARTS_WITHOUT_CALLS = re.compile(r"text|thought.*|function_?response|(inline|file)_?data", re.I)
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_BETWEEN_CALLS = re.compile(r"(?:[\s,;]|```(?:jsonl?)?|<\|python_tag\|>|\[TOOL_CALLS\])*")
+# Any sign of a call, in the many forms that chat templates teach.
+_SIGN = re.compile(
+    r"""<(?:\w+:)?(?:tool_call|tool_use|function_call|function=|invoke\ )
+    | \[TOOL_CALLS\] | <\|(?:python_tag|tool_call) | <｜tool▁call | \bto=functions\. | ```tool_
+    | (?m:^Action\ Input:) | \A\s*\[[\w.]+\(.*\)\]\s*\Z
+    | ["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'][\w.-]+["']\s*,\s*
+      ["'](?:arguments|parameters|args|input|tool_input|action_input)["']\s*:
+    | ["']arguments["']\s*: | \A\s*\{\s*"parameters"\s*:""",
+    re.VERBOSE | re.DOTALL,
+)
+_NOT_THE_MODELS = ("system", "developer", "user", "human", "tool", "function")
+_TEXT_HOLDERS = (
+    "choices",
+    "candidates",
+    "messages",
+    "message",
+    "output",
+    "content",
+    "parts",
+    "text",
+    "data",
+    "kwargs",
+)
 
 _CHOICES = {"source": ("output", "trace"), "match": ("exact", "subset", "superset")}
 _DEFAULTS = {"source": "output", "match": "exact", "arguments": True, "forbidden": []}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Json
+    turn: int | None = None
+    """Calls of one turn were made in parallel."""
+
+    def __str__(self) -> str:
+        return self.name if self.arguments is None else f"{self.name}({quoted(self.arguments)})"
+
+
+def calls_in_text(reply: str | None) -> list[Call]:
+    value = parsed_if_json(reply)
+    try:
+        return list(calls_in(value, "output"))
+    except DataError:
+        if _holds_reply(value):
+            raise
+        return []  # The model answered in words.
+
+
+def _holds_reply(value: Json) -> bool:
+    if isinstance(value, dict):
+        return value.get("role") in ("assistant", "model") or _holds_reply([*value.values()])
+    return isinstance(value, list) and any(map(_holds_reply, value))
+
+
+def calls_in(value: Json, role: str) -> Iterator[Call]:
+    match value:
+        case list():
+            for each in value:
+                yield from calls_in(each, role)
+        case {"span_id": _, "attributes": _}:
+            raise DataError(
+                f"The {role} holds spans, not tool calls. Give a model's messages or a list of "
+                '{"name": ..., "arguments": ...}.'
+            )
+        case {"choices": list(choices)} | {"candidates": list(choices)}:
+            yield from calls_in(choices[:1], role)
+        case {"role": "model" | "user", "parts": list(parts)}:  # Gemini's.
+            for part in parts:
+                yield from _calls_in_part(part, role)
+        case {"lc": 1, "kwargs": dict(message)} | {"type": "ai" | "human", "data": dict(message)}:
+            yield from calls_in(message, role)  # LangChain's, as it serialises them.
+        case {"type": "tool", "tool_call_id": _} | {"type": "tool", "data": _}:
+            return
+        case {"type": "ai", "invalid_tool_calls": [_, *_] as invalid}:
+            yield from calls_in(value.get("tool_calls") or [], role)
+            yield from (Call(str(each.get("name")), each.get("args")) for each in invalid)
+        case {"function": dict(call)} | {"custom": dict(call)}:
+            yield from calls_in(call, role)
+        case {"name": str(name)} if "role" not in value and (
+            value.get("type", "function") in _CALL_TYPES
+        ):
+            yield Call(name, _arguments(value, role))
+        case dict() if value.keys() & {"role", "type", *_HOLDERS}:
+            if (
+                str(value.get("type")).endswith(("_result", "_output"))
+                or value.get("role") == "tool"
+            ):
+                return
+            # Some frameworks list a message's calls in its content too.
+            for holder in _HOLDERS:
+                inner = value.get(holder)
+                if not isinstance(inner, list | dict):
+                    continue
+                if holder == "content" and isinstance(inner, list):
+                    inner = [block for block in inner if isinstance(block, dict)]
+                if found := list(calls_in(inner, role)):
+                    yield from found
+                    return
+            if not _is_known(value):
+                raise _unreadable(value, role)
+        case _:
+            raise _unreadable(value, role)
+
+
+def _calls_in_part(part: Json, role: str) -> Iterator[Call]:
+    given = {key: each for key, each in part.items() if each} if isinstance(part, dict) else None
+    for key in _CALLS_IN_PARTS:
+        if given and isinstance(call := given.get(key), dict):
+            yield Call(str(call.get("name")), call.get("args") or {})
+            return
+    if given is None or not all(map(_PARTS_WITHOUT_CALLS.fullmatch, given)):
+        raise _unreadable(part, role)
+
+
+def _is_known(message: dict[str, Json]) -> bool:
+    """Whether a message or block in which no call was found can be trusted to hold none."""
+    kind = str(message.get("type", ""))
+    nested = [key for key, each in message.items() if each and isinstance(each, list | dict)]
+    unread = [key for key in nested if key not in _HOLDERS]
+    if _UNREAD_TYPE.search(kind) or any(map(_UNREAD_KEY.search, unread)):
+        return False
+    if message.keys() & _HOLDERS or _TYPES_WITHOUT_CALLS.fullmatch(kind):
+        return True
+    return "role" in message and not unread
+
+
+def _arguments(call: dict[str, Json], role: str) -> Json:
+    for key in _ARGUMENTS:
+        if call.get(key) not in (None, ""):
+            return parsed_if_json(call[key])
+    # They may be under a key that is not read.
+    if not call.keys() & _ARGUMENTS and call.keys() - {"name", "type", "id"}:
+        raise _unreadable(call, role)
+    return {}
+
+
+def _unreadable(value: Json, role: str) -> DataError:
+    return DataError(
+        f"No tool call can be read from {quoted(value)} in the {role}. Give a model's response, "
+        f'its message or a list of {{"name": ..., "arguments": ...}}, or pick the field that '
+        f"holds them with {role.split()[0]}_key=."
+    )
+
+
+def written_calls(reply: Json) -> list[Call]:
+    """In a text, or in what the model said within a response or messages."""
+    return [call for text in _texts(reply) for call in _calls(text)]
+
+
+def _texts(value: Json) -> Iterator[str]:
+    if isinstance(value, str):
+        yield without_reasoning(value)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts(each)
+    elif isinstance(value, dict):
+        kind = str(value.get("role", value.get("type")))
+        if kind not in _NOT_THE_MODELS and not kind.endswith(("_result", "_output", "reasoning")):
+            yield from _texts([value.get(key) for key in _TEXT_HOLDERS])
+
+
+def _calls(text: str) -> list[Call]:
+    if not _SIGN.search(text):
+        return []
+    try:
+        values = [value for piece in _TAGGED.findall(text) or [text] for value in _values(piece)]
+        if calls := list(calls_in(values, "output")):
+            return calls
+    except (ValueError, RecursionError, DataError):
+        pass
+    raise DataError(
+        f"The reply seems to hold a tool call, in a form that is not read: {quoted(text)}. Have "
+        'the task parse it, and return a list of {"name": ..., "arguments": ...}.'
+    )
+
+
+def _values(text: str) -> Iterator[Json]:
+    """Raises `ValueError` unless the text is one or more values of JSON."""
+    decoder, end = json.JSONDecoder(), 0
+    while (start := _after_separators(text, end)) < len(text) or not end:
+        value, end = decoder.raw_decode(text, start)
+        yield from map(_with_arguments, value if isinstance(value, list) else [value])
+
+
+def _after_separators(text: str, start: int) -> int:
+    found = _BETWEEN_CALLS.match(text, start)
+    return found.end() if found else start
+
+
+def _with_arguments(call: Json) -> Json:
+    """Llama calls them `parameters`."""
+    match call:
+        case {"name": name, "parameters": arguments}:
+            return {"name": name, "arguments": arguments}
+    return call
 
 
 def tool_calls(

@@ -2,8 +2,8 @@
 
 from rich.console import Group, RenderableType
 
+from evalbook import words
 from evalbook.analysis.agreement import Agreement
-from evalbook.report import words
 from evalbook.report.terminal import table, text
 
 _MAX_CLASSES_SHOWN = 12

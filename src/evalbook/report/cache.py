@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from rapidfuzz.distance import Prefix
 
+from evalbook import words
 from evalbook.caching.misses import Mismatch, Miss
-from evalbook.jsonable import printable
-from evalbook.report import words
-from evalbook.rows.cache import CacheOutline
 from evalbook.rows.clock import SECOND, now
+from evalbook.rows.results import CacheOutline
+from evalbook.values import printable
 
 _MAX_DIFFERENCES = 5
 _CHARACTERS_BEFORE = 30

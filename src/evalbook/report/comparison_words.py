@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Prefix
 
+from evalbook import words
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, gain, hidden_loss
 from evalbook.analysis.gate import GAPS, Checked, Condition, largest_loss, too_few_clusters
 from evalbook.analysis.groups import SliceName
-from evalbook.analysis.metrics import COST, LATENCY, SUCCEEDED
-from evalbook.jsonable import canonical
+from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
 from evalbook.records import Usage
-from evalbook.report import words
 from evalbook.rows.results import RunKey
 from evalbook.stats.means import MCNEMAR, SIGNED_RANKS
 from evalbook.stats.resampling import SWAP_TEST
 from evalbook.stats.tests import least_p
+from evalbook.values import canonical
 
 MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from evalbook import words
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Moves
 from evalbook.analysis.summary_metrics import NO_ANSWER
-from evalbook.report import words
 from evalbook.report.comparison_words import Cells
 
 _MOST_COLUMNS = 6

@@ -4,25 +4,25 @@ from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
 
+from evalbook import words
 from evalbook.analysis.comparison import Comparison, subject_between
 from evalbook.analysis.explanation import (
     EXAMPLES_SHOWN,
+    Case,
     Depth,
     Explanation,
     Finding,
+    Symptom,
     cases_of,
     explain,
     is_sample,
     mention_in,
     subject_of,
 )
-from evalbook.analysis.subject import Case
-from evalbook.analysis.symptoms import Symptom
 from evalbook.errors import NotFoundError
-from evalbook.jsonable import decode
-from evalbook.report import words
 from evalbook.report.comparison_words import Cells, amount, amounts, change
 from evalbook.report.terminal import table, text
+from evalbook.values import decode
 
 _VALUE_WIDTH = 40
 

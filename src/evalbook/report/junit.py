@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from evalbook.analysis.gate import Checked
-from evalbook.jsonable import printable
+from evalbook.values import printable
 
 
 def junit_xml(checked: Checked, seconds: float) -> bytes:

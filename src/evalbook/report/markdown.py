@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 
+from evalbook import words
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.explanation import Depth, Explanation, Finding
+from evalbook.analysis.explanation import Depth, Explanation, Finding, Symptom
 from evalbook.analysis.gate import Checked
-from evalbook.analysis.symptoms import Symptom
-from evalbook.jsonable import printable
 from evalbook.report import comparison_words as wording
 from evalbook.report import explanation as explaining
-from evalbook.report import words
 from evalbook.report.confusion import matrices
+from evalbook.values import printable
 
 # These keep a check with its comparison under GitHub's limit of 65,536 characters for a comment.
 _MAX_LINES = 30

@@ -14,9 +14,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from evalbook.engine.plans import Plan
-from evalbook.engine.stats import RunStats
-from evalbook.report import words
+from evalbook import words
+from evalbook.engine.plans import Plan, RunStats
 from evalbook.report.terminal import console, in_notebook, text
 
 _REFRESH_SECONDS = 0.2

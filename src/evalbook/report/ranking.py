@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from evalbook.analysis.metrics import COST, LATENCY
+from evalbook import words
 from evalbook.analysis.ranking import Entry, Ranking, lineup_of
-from evalbook.report import markdown, words
+from evalbook.analysis.results import COST, LATENCY
+from evalbook.report import markdown
 from evalbook.report.comparison_words import MAX_SLICE_ROWS, Cells, amount
 from evalbook.report.terminal import table, text
 

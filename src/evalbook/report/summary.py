@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
+from evalbook import words
 from evalbook.analysis.summary import Metric, Summary
 from evalbook.records import Usage
-from evalbook.report import words
 from evalbook.report.terminal import table, text
 
 _MAX_LABELS_SHOWN = 5

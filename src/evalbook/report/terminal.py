@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from evalbook.jsonable import printable
+from evalbook.values import printable
 
 _PLAIN_WIDTH = 160
 

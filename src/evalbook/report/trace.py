@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
-from evalbook.report import words
+from evalbook import words
 from evalbook.report.terminal import text
 from evalbook.rows.clock import SECOND
 from evalbook.rows.results import SpanRow

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from evalbook.attachments.references import digests_in, reference_to
-from evalbook.jsonable import Json, canonical, decode, encode
+from evalbook.attachments import digests_in, reference_to
 from evalbook.records import Example
 from evalbook.rows.clock import to_datetime
+from evalbook.values import Json, canonical, decode, encode
 
 EDIT, IMPORT = "edit", "import"
 

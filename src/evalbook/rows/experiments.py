@@ -1,17 +1,21 @@
-"""An experiment's own record: its settings, its code and who is running it."""
+"""An experiment's own record: its settings, its code, its tags and who is running it."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-from evalbook.jsonable import Json
+from evalbook.errors import UsageError
 from evalbook.records import EvaluationResult, ExperimentStatus, GitState
 from evalbook.rows.datasets import Selection
+from evalbook.values import Json
 
 Direction: TypeAlias = Literal["maximize", "minimize"]
 StopReason: TypeAlias = Literal["budget", "verdict", "beaten", "failing"]
 
 BUILT_IN_METRICS = ("task_succeeded", "task_latency", "task_cost")
+
+_MAX_LENGTH = 100
 
 
 def new_id() -> str:
@@ -194,3 +198,32 @@ class ExperimentRecord:
     def drop(self) -> Drop | None:
         """`None` again once a dropped variant has been resumed."""
         return self.sweep.drop if self.sweep and self.stop_reason == "beaten" else None
+
+
+class TagRow(NamedTuple):
+    dataset_id: str
+    tag: str
+    number: int
+    """From 1, for each tag of a dataset. The highest says where the tag is now."""
+    holder_id: str
+    """An experiment, which may have been deleted since."""
+    holder_name: str
+    """As it was then."""
+    removed: int
+    created_at: int
+    created_by: str | None
+
+
+def read_tag(given: object) -> str:
+    """Without the `@` that refers to it."""
+    tag = given.removeprefix("@") if isinstance(given, str) else ""
+    if not (0 < len(tag) <= _MAX_LENGTH and tag.isprintable()) or set(tag) & set(" ,@"):
+        raise UsageError(
+            f"A tag is one word of up to {_MAX_LENGTH} characters, without a comma or an inner @, "
+            f"such as 'production'. {given!r:.120} is not."
+        )
+    return tag
+
+
+def spelt(tags: Iterable[str]) -> str:
+    return ", ".join(f"@{tag}" for tag in tags)

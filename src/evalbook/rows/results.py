@@ -1,10 +1,9 @@
-"""Runs, evaluations and spans, as stored."""
+"""Runs, evaluations, spans and cached calls, as stored."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
-from evalbook.jsonable import decode
 from evalbook.records import (
     EvaluationResult,
     EvaluationRun,
@@ -16,6 +15,7 @@ from evalbook.records import (
     Usage,
 )
 from evalbook.rows.clock import SECOND, to_datetime
+from evalbook.values import decode
 
 TASK = ""
 """The `SpanRow.step` of a task's spans. No evaluator can have this name."""
@@ -341,3 +341,21 @@ class MetricOutline(NamedTuple):
     @property
     def cost(self) -> float | None:
         return None if self.unpriced else self.subtotal
+
+
+class EntryRow(NamedTuple):
+    key: str
+    created_at: int
+    made_by: str
+    """The id of the experiment that paid for it. The entry outlives that."""
+    example: str
+    """A hash of the example's id, by which the nearest entry to a miss is found."""
+    request: str
+    """What was asked, without credentials. It only explains misses."""
+    value: str
+
+
+class CacheOutline(NamedTuple):
+    entries: int
+    oldest: int | None
+    newest: int | None

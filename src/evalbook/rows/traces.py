@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from evalbook.jsonable import Json, decode, encode, storable
 from evalbook.records import Trace, Usage
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import SpanRow
+from evalbook.values import Json, decode, encode, storable
 
 DEFAULT_PROJECT = "default"
 

@@ -11,9 +11,9 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Json, has_more_values
 from evalbook.store.wire import UPLOADS_PATH
 from evalbook.tracing.otlp import MAX_VALUES
+from evalbook.values import Json, has_more_values
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_NESTING = 256

@@ -16,15 +16,14 @@ from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from evalbook.errors import DataError, EvalbookError, NotFoundError, UsageError, no_room
-from evalbook.jsonable import Json
-from evalbook.rows.cache import EntryRow
 from evalbook.rows.datasets import ExampleRow, Selection
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.results import Batch, SpanRow
+from evalbook.rows.results import Batch, EntryRow, SpanRow
 from evalbook.server import permissions
 from evalbook.server.limits import parse_json
 from evalbook.store import wire
 from evalbook.store.protocol import PAGE_ROWS, Outage, RunQuery, Store
+from evalbook.values import Json
 
 MAX_LINE_BYTES = 2**30
 """A line is held in memory. Neither database keeps a longer value."""

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from evalbook.stats.intervals import Interval, normal_quantile
 from evalbook.stats.means import Clusters, Values, by_cluster
+from evalbook.stats.tests import Interval, normal_quantile
 
 MAX_DENSE_CLASSES = 100
 """Past this, a confusion matrix leaves out its zeros, whose number grows with the square."""

@@ -7,8 +7,18 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from evalbook.stats.intervals import Interval, edge, normal_quantile, student, tango, wilson
-from evalbook.stats.tests import least_p, sign_test, t_test, z_test
+from evalbook.stats.tests import (
+    Interval,
+    edge,
+    least_p,
+    normal_quantile,
+    sign_test,
+    student,
+    t_test,
+    tango,
+    wilson,
+    z_test,
+)
 
 Values: TypeAlias = NDArray[np.float64]
 Clusters: TypeAlias = NDArray[np.intp] | None

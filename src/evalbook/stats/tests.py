@@ -1,7 +1,58 @@
-"""Significance tests for paired scores, and the correction for making several."""
+"""Intervals, significance tests and chances, in closed form."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import comb
+from statistics import NormalDist
+from typing import TypeAlias
+
+Interval: TypeAlias = tuple[float, float]
+
+_HALVINGS = 40
+
+
+def normal_quantile(probability: float) -> float:
+    return NormalDist().inv_cdf(probability)
+
+
+def wilson(successes: float, n: int, alpha: float = 0.05) -> Interval:
+    """The score interval for a proportion, which holds up near 0 and 1 and in small samples."""
+    z = normal_quantile(1 - alpha / 2)
+    share = successes / n
+    centre = share + z**2 / (2 * n)
+    reach = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2))
+    scale = 1 + z**2 / n
+    low = 0.0 if successes == 0 else (centre - reach) / scale
+    high = 1.0 if successes == n else (centre + reach) / scale
+    return low, high
+
+
+def student(mean: float, standard_error: float, freedom: float, alpha: float = 0.05) -> Interval:
+    from scipy.special import stdtrit
+
+    reach = float(stdtrit(freedom, 1 - alpha / 2)) * standard_error
+    return mean - reach, mean + reach
+
+
+def tango(gains: int, losses: int, n: int, alpha: float = 0.05) -> Interval:
+    """Tango's score interval for the difference of two proportions among the same `n` examples."""
+    z, observed = normal_quantile(1 - alpha / 2), (gains - losses) / n
+
+    def is_plausible(difference: float) -> bool:
+        spread = difference * (1 - difference)
+        b = (2 * n - gains + losses) * difference - gains - losses
+        loss_rate = (math.sqrt(max(0, b**2 + 8 * n * losses * spread)) - b) / (4 * n)
+        return (gains - losses - n * difference) ** 2 <= z**2 * n * (2 * loss_rate + spread)
+
+    return edge(is_plausible, observed, -1), edge(is_plausible, observed, 1)
+
+
+def edge(holds: Callable[[float], bool], inside: float, outside: float) -> float:
+    """The point between the two at which a condition stops holding."""
+    for _ in range(_HALVINGS):
+        middle = (inside + outside) / 2
+        inside, outside = (middle, outside) if holds(middle) else (inside, middle)
+    return float(outside)
 
 
 def sign_test(improved: int, regressed: int) -> float:
@@ -37,3 +88,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
         highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
         adjusted[index] = highest
     return adjusted
+
+
+def chance_of_any(passes: int, runs: int, k: int) -> float:
+    return 1 - comb(runs - passes, k) / comb(runs, k)
+
+
+def chance_of_all(passes: int, runs: int, k: int) -> float:
+    return comb(passes, k) / comb(runs, k)

@@ -1,16 +1,22 @@
-"""Streams a store's pages as rows."""
+"""Streams rows to and from a store, page by page."""
 
 import contextvars
+import hashlib
 import itertools
-from collections import defaultdict, deque
+import marshal
+import tempfile
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import IO, TypeVar, cast
 
+from evalbook.attachments import content_of, digests_in, offer
+from evalbook.errors import EvalbookError, no_room
 from evalbook.rows.datasets import ExampleOutline, ExampleRow, Selection
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.rows.results import Batch, EvaluationRow, RunRow
 from evalbook.store.protocol import PAGE_CHARACTERS, PAGE_ROWS, RunQuery, Store
 
 Item = TypeVar("Item")
@@ -135,3 +141,67 @@ def whole_runs(
     examples = examples_by_id(store, record.selection, (run.example_id for run in page))
     for run, evaluations in with_evaluations(store, page, by_person=by_person):
         yield examples[run.example_id], run, evaluations
+
+
+class Spool:
+    def __init__(self, file: IO[bytes], examples: Iterable[ExampleRow]) -> None:
+        self._file = file
+        self._page_sizes: list[int] = []
+        self.split_counts: Counter[str] = Counter()
+        content = hashlib.blake2b(digest_size=8)
+        for page in in_pages(examples):
+            content.update("".join(example.digest for example in page).encode())
+            self.split_counts.update(example.splits for example in page)
+            try:
+                self._page_sizes.append(file.write(marshal.dumps(list(map(tuple, page)))))
+            except OSError as error:
+                raise no_room(error) from None
+        self.version_id = content.hexdigest()
+
+    def pages(self) -> Iterator[list[ExampleRow]]:
+        self._file.seek(0)
+        for size in self._page_sizes:
+            yield list(map(ExampleRow._make, marshal.loads(self._file.read(size))))
+
+
+@contextmanager
+def spooled(examples: Iterable[ExampleRow]) -> Iterator[Spool]:
+    with tempfile.TemporaryFile() as file:
+        yield Spool(file, examples)
+
+
+class Sender:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.sent: list[str] = []
+
+    def examples(self, examples: Iterable[ExampleRow]) -> Iterator[ExampleRow]:
+        """Row by row, since a source lets go of each row's attachments as it goes on."""
+        for example in examples:
+            if digests := example.attachments():
+                self._send(digests)
+            yield example
+
+    def batches(self, batches: Iterable[Batch]) -> None:
+        self._send(digests_in(run.output for batch in batches for run in batch.runs))
+
+    def _send(self, digests: set[str]) -> None:
+        for chunk in chunks(digests):
+            for digest in self._store.missing_attachments(chunk):
+                self._store.put_attachment(content_of(digest).read())
+                self.sent.append(digest)
+            offer(self._store)
+
+
+@contextmanager
+def sending(store: object) -> Iterator[Sender]:
+    """What was sent is taken back if the rows are not stored."""
+    target = cast(Store, store)
+    sender = Sender(target)
+    try:
+        yield sender
+    except BaseException:
+        with suppress(EvalbookError):  # The first error is the one to report.
+            for chunk in chunks(sender.sent):
+                target.drop_unused_attachments(chunk)
+        raise

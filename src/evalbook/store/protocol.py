@@ -6,10 +6,9 @@ A method that returns a page may cut it short to bound its size. Only an empty p
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from evalbook.errors import StoreError
-from evalbook.rows.cache import CacheOutline, EntryRow
 from evalbook.rows.datasets import (
     DatasetRow,
     ExampleOutline,
@@ -18,11 +17,13 @@ from evalbook.rows.datasets import (
     Selection,
     VersionRow,
 )
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, TagRow
 from evalbook.rows.keys import KeyRow
 from evalbook.rows.results import (
     Answer,
     Batch,
+    CacheOutline,
+    EntryRow,
     EvaluationRow,
     MetricOutline,
     RunColumns,
@@ -32,13 +33,18 @@ from evalbook.rows.results import (
     SpanRow,
     UsageColumns,
 )
-from evalbook.rows.tags import TagRow
 from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
 
 PAGE_ROWS = 500
 PAGE_CHARACTERS = 8_000_000
 MAX_BUSY_SECONDS = 600
 """How long a write waits for other writers."""
+
+Status: TypeAlias = Literal["completed", "failed", "errored", "unpriced"]
+Measure: TypeAlias = Literal["score", "latency", "tokens", "cost"]
+TraceOrder: TypeAlias = Literal["newest", "oldest", "slowest", "dearest"]
+
+MAX_KIND_LENGTH = 80
 
 
 class Outage(StoreError):
@@ -267,3 +273,35 @@ class Store(Protocol):
 class ClosableStore(Store, Protocol):
     def close(self) -> None:
         """Close the connections. The next call opens new ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunFilter:
+    text: str | None = None
+    """Sought in the example, the output, and the errors of the task and the evaluators."""
+    status: Status | None = None
+    """`errored` means that an evaluator failed, and `unpriced` that the task's cost is unknown."""
+    error_kind: str | None = None
+    """Of the evaluator's error if the status is `errored`, and otherwise of the task's."""
+    metric: str | None = None
+    """The one that `errored`, `label`, `lowest` and `highest` refer to. `None` means any."""
+    label: str | None = None
+    """In any case, unless `metric` has a label that is spelt just so."""
+    lowest: float | None = None
+    highest: float | None = None
+    sort: Measure | None = None
+    sort_metric: str | None = None
+    """The one whose score is sorted by."""
+    descending: bool = False
+
+
+class ErrorGroup(NamedTuple):
+    metric: str | None
+    """`None` for the task's own errors."""
+    kind: str
+    runs: int
+    sample: str
+
+
+def error_kind(error: str) -> str:
+    return error.partition(":")[0][:MAX_KIND_LENGTH]

@@ -12,12 +12,10 @@ from typing import IO, Any, cast
 import httpx
 import msgspec
 
-from evalbook.attachments.content import offer
-from evalbook.attachments.references import MARK
+from evalbook.attachments import MARK, offer
 from evalbook.errors import EvalbookError, StoreError, UsageError, no_room
 from evalbook.store import wire
-from evalbook.store.attachments import sending
-from evalbook.store.paging import in_pages
+from evalbook.store.paging import in_pages, sending
 from evalbook.store.protocol import MAX_BUSY_SECONDS, Outage, Store
 from evalbook.store.retrying import Retries
 from evalbook.store.wire import KEY_VARIABLE, api_key, is_loopback

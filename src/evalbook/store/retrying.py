@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 from evalbook.errors import StoreError
 from evalbook.store import wire
-from evalbook.store.attachments import sending
+from evalbook.store.paging import sending, spooled
 from evalbook.store.protocol import Outage
-from evalbook.store.spool import spooled
 from evalbook.store.sql import SqlStore
 from evalbook.store.sql.database import Database
 

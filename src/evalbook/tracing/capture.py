@@ -1,19 +1,30 @@
-"""Collects the spans that one call of a task or evaluator starts."""
+"""Collects the spans that a call starts, beside whatever tracer provider the user has."""
 
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import Token
 from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context, attach, get_current
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.trace import NonRecordingSpan, SpanContext, Status, StatusCode, TraceFlags
 
-from evalbook.jsonable import Json, encode, storable
+from evalbook.errors import UsageError
 from evalbook.rows.clock import now
-from evalbook.rows.results import SpanRow
-from evalbook.tracing.attributes import exception_attributes, stored_attributes, stored_event
+from evalbook.rows.results import RunRow, SpanRow
+from evalbook.tracing.spans import (
+    exception_attributes,
+    new_span_id,
+    new_trace_id,
+    stored_attributes,
+    stored_event,
+)
+from evalbook.values import Json, decode, encode, storable
 
 MAX_SPANS_PER_CALL = 10_000
 DROPPED_SPANS = "evalbook.dropped_spans"
@@ -23,6 +34,12 @@ _UNSET = Status()
 
 # The call that each open span belongs to, by trace id and span id.
 _calls: dict[tuple[int, int], "CallSpan"] = {}
+
+MAX_ATTRIBUTES_PER_SPAN = 10_000
+"""The SDK's default of 128 would cut a long conversation."""
+
+_joined: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+_joining = threading.Lock()
 
 
 class CallSpan(trace.Span):
@@ -233,3 +250,106 @@ def is_about_a_model(attribute: str) -> bool:
 
 def _key(context: SpanContext) -> tuple[int, int]:
     return context.trace_id, context.span_id
+
+
+class _SpanIds(RandomIdGenerator):
+    def generate_span_id(self) -> int:
+        return int(new_span_id(), 16)
+
+
+class _OwnProvider(TracerProvider):
+    """The global provider where the user set none. It exports nothing."""
+
+    used_by_user = False
+
+    def add_span_processor(self, span_processor: SpanProcessor) -> None:
+        self.used_by_user = True
+        super().add_span_processor(span_processor)
+
+
+def check_provider(provider: object) -> None:
+    if provider is not None and not isinstance(provider, TracerProvider):
+        raise UsageError(
+            "tracer_provider must be an opentelemetry.sdk.trace.TracerProvider, "
+            f"not {type(provider).__name__}."
+        )
+
+
+def connect(provider: TracerProvider | None, *, set_global: bool) -> trace.Tracer | None:
+    """Start capturing. Returns a tracer if a provider of the user's is to get our spans."""
+    with _joining:
+        if set_global and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            limits = SpanLimits(MAX_ATTRIBUTES_PER_SPAN, max_events=MAX_ATTRIBUTES_PER_SPAN)
+            trace.set_tracer_provider(
+                _OwnProvider(
+                    resource=Resource({"service.name": "evalbook"}),
+                    id_generator=_SpanIds(),
+                    span_limits=limits,
+                )
+            )
+        candidates = (provider, trace.get_tracer_provider())
+        providers = [each for each in candidates if isinstance(each, TracerProvider)]
+        for each in providers:
+            if each not in _joined:
+                _joined.add(each)
+                # Not each.add_span_processor: phoenix.otel's override drops the user's exporter.
+                TracerProvider.add_span_processor(each, Router())
+    for each in providers:
+        if not isinstance(each, _OwnProvider) or each.used_by_user:
+            return each.get_tracer("evalbook")
+    return None
+
+
+class Mirror:
+    """One run's SDK spans. The built spans take their ids, and give them their content."""
+
+    def __init__(self, tracer: trace.Tracer, earlier: RunRow | None) -> None:
+        self._tracer = tracer
+        self._open: dict[str, trace.Span] = {}
+        self._root: trace.Span
+        if earlier:
+            ids = int(earlier.trace_id, 16), int(earlier.root_span_id or "0", 16)
+            self._root = NonRecordingSpan(SpanContext(*ids, True, TraceFlags(TraceFlags.SAMPLED)))
+        else:  # The empty context keeps the run out of any span that the application has open.
+            self._root = tracer.start_span("Run", Context())
+        context = self._root.get_span_context()
+        self.trace_id = (
+            trace.format_trace_id(context.trace_id) if context.is_valid else new_trace_id()
+        )
+        self.root_span_id = self._remember(self._root)
+
+    def start(self, name: str) -> str:
+        """Open a span below the root, and return its id."""
+        parent = trace.set_span_in_context(self._root, Context())
+        return self._remember(self._tracer.start_span(name, parent))
+
+    def end(self, built: SpanRow) -> None:
+        _finish(self._open.pop(built.span_id), built, None)
+
+    def forward(self, rows: Sequence[SpanRow]) -> None:
+        """Send copies of a worker's spans, which come each after its parent."""
+        spans = dict(self._open)
+        for row in rows:
+            parent = trace.set_span_in_context(
+                spans.get(row.parent_id or "", self._root), Context()
+            )
+            spans[row.span_id] = self._tracer.start_span(
+                row.name, parent, start_time=row.start_time * 1000
+            )
+            _finish(spans[row.span_id], row, row.end_time * 1000)
+
+    def _remember(self, span: trace.Span) -> str:
+        # A disabled SDK hands out invalid spans, or the parent again.
+        fresh = span.get_span_context().is_valid and span not in self._open.values()
+        span_id = trace.format_span_id(span.get_span_context().span_id) if fresh else new_span_id()
+        self._open[span_id] = span
+        return span_id
+
+
+def _finish(span: trace.Span, row: SpanRow, end_time: int | None) -> None:
+    span.update_name(row.name)
+    span.set_attributes(decode(row.attributes))
+    for event in decode(row.events):
+        span.add_event(event["name"], event["attributes"], event["time"] * 1000)
+    span.set_status(StatusCode[row.status], row.status_message)
+    span.end(end_time)

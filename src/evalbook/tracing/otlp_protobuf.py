@@ -11,8 +11,8 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Json
 from evalbook.tracing.otlp import MAX_VALUES, Sent, SentSpan, TooMany, few_events
+from evalbook.values import Json
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}

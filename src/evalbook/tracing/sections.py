@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from opentelemetry import trace
 
-from evalbook.jsonable import decode, encode
 from evalbook.rows.clock import now
 from evalbook.rows.results import SpanRow
-from evalbook.tracing.built import KIND, in_tree_order
 from evalbook.tracing.capture import CallSpan, Section, holder_of
-from evalbook.tracing.ids import new_span_id
+from evalbook.tracing.spans import KIND, in_tree_order, new_span_id
 from evalbook.tracing.usage import CACHE_HITS, CACHE_MISSES, CACHED_AT
+from evalbook.values import decode, encode
 
 
 @contextlib.contextmanager

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from evalbook.jsonable import Json
 from evalbook.records import Document, Span, ToolCall
-from evalbook.tracing.built import KIND
-from evalbook.tracing.duplicates import Sighting, ancestors, grouped_by_call
 from evalbook.tracing.messages import HIDDEN, messages_of, parsed
-from evalbook.tracing.usage import sighting_of
+from evalbook.tracing.spans import KIND
+from evalbook.tracing.usage import Sighting, ancestors, grouped_by_call, sighting_of
+from evalbook.values import Json
 
 _ROLES = {
     "TOOL": "tool",

@@ -7,11 +7,9 @@ from functools import cached_property
 from rapidfuzz.distance import Prefix
 
 from evalbook.errors import DataError
-from evalbook.jsonable import Json
 from evalbook.records import Document, Span, ToolCall
 from evalbook.tracing.capture import DROPPED_SPANS
-from evalbook.tracing.conversation import Turn, turns_of
-from evalbook.tracing.messages import messages_of
+from evalbook.tracing.messages import Turn, messages_of, turns_of
 from evalbook.tracing.steps import (
     documents_of,
     requests_by_step,
@@ -20,6 +18,7 @@ from evalbook.tracing.steps import (
     steps_among,
     tool_calls_in,
 )
+from evalbook.values import Json
 
 READINGS = ("tool_calls", "documents", "transcript")
 NOTHING_TRACED = (

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evalbook.errors import UsageError, require_extra
+from evalbook.files.formats import read_path
 from evalbook.report.exports.sheets import Sheet
 from evalbook.report.exports.text import write_csv, write_json, write_json_lines
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.sources.formats.files import read_path
 from evalbook.store.copying import copy_to_file, is_untouched_copy
 from evalbook.store.protocol import Store
 

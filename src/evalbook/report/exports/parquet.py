@@ -9,10 +9,10 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from evalbook.jsonable import encode
+from evalbook.files.json_files import PARQUET_JSON_MARK
 from evalbook.report.exports.sheets import Kind, Sheet
 from evalbook.report.exports.text import is_plain_text
-from evalbook.sources.exported import PARQUET_JSON_MARK
+from evalbook.values import encode
 
 _GROUP_BYTES = 4_000_000
 _TYPES = {

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from evalbook.jsonable import decode
+from evalbook.files.json_files import EXAMPLE_FIELDS
 from evalbook.records import RunStatus
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.datasets import ExampleRow, Selection
 from evalbook.rows.experiments import EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunRow
-from evalbook.sources.exported import EXAMPLE_FIELDS
 from evalbook.store.paging import by_position, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
+from evalbook.values import decode
 
 Kind: TypeAlias = Literal["text", "integer", "number", "time", "json"]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evalbook.jsonable import encode, storable
+from evalbook.files.json_files import JSON_CELLS, escape_formula
 from evalbook.report.exports.sheets import Sheet
-from evalbook.sources.exported import JSON_CELLS, escape_formula
+from evalbook.values import encode, storable
 
 
 def write_json_lines(sheet: Sheet, path: Path) -> None:

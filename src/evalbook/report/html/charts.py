@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from evalbook.stats.intervals import Interval
+from evalbook.stats.tests import Interval
 
 _STEPS = (1, 2, 2.5, 5, 10)
 _LARGEST = 1e300

@@ -7,18 +7,17 @@ from evalbook.analysis.changes import Change, Stored
 from evalbook.analysis.comparison import Comparison, changes_of, sides_of
 from evalbook.analysis.differences import Difference
 from evalbook.analysis.groups import SliceName
-from evalbook.analysis.metrics import COST, LATENCY
-from evalbook.jsonable import Json, decode
+from evalbook.analysis.results import COST, LATENCY
 from evalbook.report import comparison_words as wording
 from evalbook.report.confusion import matrices
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.html.diff import side_by_side
-from evalbook.report.html.folding import Shown
-from evalbook.report.html.values import shown
+from evalbook.report.html.values import Shown, shown
 from evalbook.rows.datasets import hash_value
 from evalbook.rows.results import RunKey
 from evalbook.store.paging import run_pages
 from evalbook.store.protocol import RunQuery
+from evalbook.values import Json, decode
 
 _SHORTEST_REPETITION = 200
 _LONGEST_SLICE_KEY = 200

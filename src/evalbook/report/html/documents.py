@@ -13,7 +13,7 @@ from evalbook.report.html import comparison, experiment, ranking
 from evalbook.report.html.comparison import Listing, Place
 from evalbook.report.html.environment import environment, inline_style_policy, stylesheet
 from evalbook.report.html.explanation import Explained, explained
-from evalbook.report.html.media import embedding, without_embedded
+from evalbook.report.html.values import embedding, without_embedded
 
 MAX_BYTES = 4_000_000
 """Without the attachments, which have room of their own."""

@@ -9,13 +9,13 @@ from urllib.parse import quote, urlencode
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from evalbook.jsonable import decode, printable
-from evalbook.report import words
-from evalbook.report.html import media, values
+from evalbook import words
+from evalbook.report.html import values
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import RunRow, SpanRow
 from evalbook.store.liveness import status_of
 from evalbook.tracing.usage import is_replayed
+from evalbook.values import decode, printable
 
 POLICY = "default-src 'none'; img-src data:; media-src data:; base-uri 'none'"
 """The Content-Security-Policy that reports and pages both start from."""
@@ -50,7 +50,7 @@ def environment(*packages: str) -> Environment:
         "gist": values.gist,
         "reply": functools.partial(values.gist, is_output=True),
         "telling": values.telling,
-        "figure": media.figure,
+        "figure": values.figure,
         "decoded": decode,
         "grouped": "{:,}".format,
         "score": lambda score: f"{score:g}" if float(score).is_integer() else words.number(score),

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalbook import words
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import Floats, Results, ScoreGrid
 from evalbook.analysis.summary import Metric, Summary
 from evalbook.records import Example, Usage
-from evalbook.report import words
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.summary import footnotes
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunRow
-from evalbook.store.browsing import ErrorGroup, error_kind
 from evalbook.store.paging import chunks, examples_by_id, read_in_pages, run_pages, with_evaluations
-from evalbook.store.protocol import RunQuery, Store
+from evalbook.store.protocol import ErrorGroup, RunQuery, Store, error_kind
 
 _MAX_BARS = 10
 _MAX_SLICES = 100

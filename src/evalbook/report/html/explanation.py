@@ -2,9 +2,15 @@
 
 from typing import NamedTuple
 
-from evalbook.analysis.explanation import Explanation, Finding, cases_of, is_sample, subject_of
-from evalbook.analysis.subject import Case
-from evalbook.analysis.symptoms import Symptom
+from evalbook.analysis.explanation import (
+    Case,
+    Explanation,
+    Finding,
+    Symptom,
+    cases_of,
+    is_sample,
+    subject_of,
+)
 from evalbook.report import explanation as wording
 from evalbook.rows.datasets import hash_value
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from evalbook.analysis.groups import Outlines
 from evalbook.analysis.lineup import Lineup
-from evalbook.analysis.metrics import COST, LATENCY
 from evalbook.analysis.ranking import Entry, Ranking, lineup_of, rows_of
+from evalbook.analysis.results import COST, LATENCY
 from evalbook.records import Example
 from evalbook.report import ranking as wording
 from evalbook.report.comparison_words import amount, amounts

@@ -1,16 +1,31 @@
-"""Lays out a user's JSON value for reading: as text, as fields or as a conversation."""
+"""Lays out a user's value for reading: as text, fields, a conversation or media, and folded."""
 
+import base64
 import json
 import os
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple, TypeAlias
+from urllib.parse import urlencode
 
-from evalbook.attachments.nested import attachments_in
-from evalbook.jsonable import Json, described
-from evalbook.report import words
-from evalbook.report.html.folding import PREVIEW, Block, Form, Piece, Shown, fitted, folded
-from evalbook.tracing.conversation import turns_of
+from evalbook import words
+from evalbook.attachments import UNKNOWN, Attachment, attachments_in, digest, size, suffix_for
+from evalbook.tracing.messages import turns_of
+from evalbook.values import Json, described
+
+Form: TypeAlias = Literal["text", "code", "turn"]
+
+PREVIEW = 1500
+"""Characters of a long text that are open, from its start and its end."""
+
+_LINE = 60
+_SHORTEST_FOLD = 4 * _LINE
+_SHORTEST_CUT = 40
+_BREAKS = re.compile(r"\n"), re.compile(r"[.!?]\s|[。！？]"), re.compile(r"\s")
 
 MAX_PARTS = 2000
 
@@ -19,6 +34,108 @@ _MAX_OPEN_PARTS = 40
 _LINE_WIDTH = 60
 _MAX_COMPARED = 5000
 _REPLYING = ("assistant", "model")
+
+# A browser runs no script of an SVG that stands in an <img>.
+_IMAGES = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp|svg\+xml)")
+_PLAYED = re.compile(r"(audio|video)/(wav|mpeg|flac|ogg|opus|mp4|aac|webm)")
+_EMBEDDED = re.compile(r';base64,[A-Za-z0-9+/=]*"')
+
+
+class Piece(NamedTuple):
+    text: str
+    changed: bool = False
+    folded: bool = False
+    left_out: int = 0
+    """Characters that came after the text."""
+
+
+class Block(NamedTuple):
+    label: str | None
+    form: Form
+    pieces: list[Piece]
+    note: str | None = None
+    folded: bool = False
+
+
+class Shown(NamedTuple):
+    blocks: list[Block]
+    left_out: int = 0
+    """Characters."""
+    attachments: tuple[Attachment, ...] = ()
+
+    @property
+    def sections(self) -> list[tuple[bool, list[Block]]]:
+        """Neighbours that are folded open together."""
+        return [(key, list(run)) for key, run in groupby(self.blocks, lambda each: each.folded)]
+
+
+def folded(piece: Piece, preview: int) -> list[Piece]:
+    """With the middle of a long text folded. Short lines count as full ones."""
+    text = piece.text if piece.changed else piece.text.replace("\r\n", "\n")
+    if _height(text) > preview + _SHORTEST_FOLD:
+        first, last = preview * 2 // 3, preview // 3
+        head = "".join(text[:first].splitlines(True)[: first // _LINE + 1])
+        tail = "".join(text[-last:].splitlines(True)[-(last // _LINE + 2) :])
+        start, end = _break_near(text, len(head)), _break_near(text, len(text) - len(tail))
+        if start < end:
+            middle = Piece(text[start:end], piece.changed, folded=True)
+            return [Piece(text[:start], piece.changed), middle, Piece(text[end:], piece.changed)]
+    return [Piece(text, piece.changed)]
+
+
+def fitted(blocks: list[Block], limit: int | None) -> Shown:
+    """Within `limit` characters. What is folded is left out first, and the ends last."""
+    pieces = [(block, piece) for block in blocks for piece in block.pieces]
+    lengths = [len(piece.text) for _, piece in pieces]
+    if limit is None or sum(lengths) <= limit:
+        return Shown(blocks)
+    hidden = [block.folded or piece.folded for block, piece in pieces]
+    rooms: dict[int, int] = {}
+    for wanted in (False, True):
+        places = [at for at, each in enumerate(hidden) if each == wanted]
+        rooms |= _shares({at: lengths[at] for at in places}, limit - sum(rooms.values()))
+    each_room = (rooms.get(at, 0) for at in range(len(pieces)))
+    cut = [
+        block._replace(pieces=_cut([(piece, next(each_room)) for piece in block.pieces]))
+        for block in blocks
+    ]
+    return Shown(cut, sum(lengths) - sum(rooms.values()))
+
+
+def _height(text: str) -> int:
+    return max(len(text), _LINE * text.count("\n"))
+
+
+def _break_near(text: str, at: int) -> int:
+    """The nearest end of a line before it, or else of a sentence or a word."""
+    start = max(0, at - _LINE)
+    for pattern in _BREAKS:
+        if ends := [found.end() for found in pattern.finditer(text, start, at)]:
+            return ends[-1]
+    return at
+
+
+def _shares(lengths: dict[int, int], limit: int) -> dict[int, int]:
+    """Room for each text. Short ones stay whole, and the long ones share what is left."""
+    places, ends = list(lengths), max(1, limit // _SHORTEST_CUT // 2)
+    if sum(lengths.values()) > limit and len(places) > 2 * ends:
+        places = places[:ends] + places[-ends:]
+    rooms = {}
+    for done, at in enumerate(sorted(places, key=lengths.__getitem__)):
+        rooms[at] = min(lengths[at], limit // (len(places) - done))
+        limit -= rooms[at]
+    return rooms
+
+
+def _cut(pieces: list[tuple[Piece, int]]) -> list[Piece]:
+    kept: list[Piece] = []
+    for piece, room in pieces:
+        lost = len(piece.text) - room
+        if lost and not room and kept:
+            kept[-1] = kept[-1]._replace(left_out=kept[-1].left_out + lost)
+        else:
+            kept.append(piece._replace(text=piece.text[:room] + "…" * bool(lost), left_out=lost))
+    return kept
 
 
 class Part(NamedTuple):
@@ -92,3 +209,60 @@ def as_code(label: str | None, value: Json, *, sort_keys: bool = False) -> Part:
     if len(text) > _LINE_WIDTH:
         text = json.dumps(value, ensure_ascii=False, sort_keys=sort_keys, default=str, indent=2)
     return Part(label, "code", text)
+
+
+class Figure(NamedTuple):
+    element: str
+    """`img`, `audio`, `video`, or `a` for a file that can only be saved."""
+    address: str | None
+    """`None` if the report has no room for it."""
+    file_name: str
+    caption: str
+
+
+@dataclass(slots=True)
+class _Room:
+    left: int
+
+
+_room: ContextVar[_Room | None] = ContextVar("room", default=None)
+
+
+@contextmanager
+def embedding(most_bytes: int) -> Iterator[None]:
+    """For a document that stands alone. Elsewhere, a figure has an address on the server."""
+    token = _room.set(_Room(most_bytes))
+    try:
+        yield
+    finally:
+        _room.reset(token)
+
+
+def without_embedded(document: str) -> str:
+    return _EMBEDDED.sub("", document)
+
+
+def element_for(media_type: str) -> str:
+    if played := _PLAYED.fullmatch(media_type):
+        return played[1]
+    return "img" if _IMAGES.fullmatch(media_type) else "a"
+
+
+def served_type(media_type: str) -> str:
+    return UNKNOWN if element_for(media_type) == "a" else media_type
+
+
+def figure(attachment: Attachment) -> Figure:
+    media_type = attachment.media_type
+    file_name = attachment.name or digest(attachment)[:8] + suffix_for(media_type, None)
+    return Figure(element_for(media_type), _address(attachment), file_name, str(attachment)[1:-1])
+
+
+def _address(attachment: Attachment) -> str | None:
+    if (room := _room.get()) is None:
+        return f"/attachments/{digest(attachment)}?{urlencode({'type': attachment.media_type})}"
+    if size(attachment) > room.left:
+        return None
+    room.left -= size(attachment)
+    text = base64.b64encode(attachment.data).decode()
+    return f"data:{served_type(attachment.media_type)};base64,{text}"

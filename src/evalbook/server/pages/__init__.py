@@ -11,9 +11,7 @@ from evalbook.server.pages import (
     experiments,
     findings,
     labelling,
-    naming,
     ranking,
-    runs,
     sign_in,
     traces,
 )
@@ -33,12 +31,10 @@ def install(app: FastAPI, store: SqlStore) -> None:
         datasets,
         example,
         experiments,
-        runs,
         compare,
         findings,
         ranking,
         labelling,
-        naming,
         sign_in,
         traces,
     ):

@@ -5,7 +5,7 @@ import re
 from fastapi import Response
 
 from evalbook.errors import NotFoundError
-from evalbook.report.html.media import served_type
+from evalbook.report.html.values import served_type
 from evalbook.server.pages.visits import Visiting, new_router
 
 # An element of a page ignores the disposition. Opened on its own, a file is saved and never run.

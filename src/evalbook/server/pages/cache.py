@@ -11,16 +11,15 @@ from cachetools import LRUCache, cached
 from evalbook.analysis.comparison import Comparison, subject_between
 from evalbook.analysis.explanation import Depth, Explanation, explain
 from evalbook.analysis.labelling import Sample, sample_for
-from evalbook.analysis.metrics import default_metrics
-from evalbook.analysis.results import Results, load_results
+from evalbook.analysis.results import Results, default_metrics, load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.api.deciding import compare_loaded
-from evalbook.api.summary_metrics import subject_for
-from evalbook.jsonable import canonical, decode
+from evalbook.api.comparing import compare_loaded
+from evalbook.evaluators.summaries import subject_for
 from evalbook.rows.datasets import Selection, hash_text
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.store.liveness import status_of
 from evalbook.store.protocol import Store
+from evalbook.values import canonical, decode
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")

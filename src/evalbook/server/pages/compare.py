@@ -4,8 +4,8 @@ from fastapi import Response
 
 from evalbook.analysis.comparison import Comparison
 from evalbook.api.datasets import dataset_row
-from evalbook.api.summary_metrics import stored_classifications
 from evalbook.errors import UsageError
+from evalbook.evaluators.summaries import stored_classifications
 from evalbook.report.html.comparison import Place, listing, overview, slice_key, worst_places
 from evalbook.server.pages.findings import findings_section
 from evalbook.server.pages.visits import Visit, Visiting, new_router

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from fastapi import Response
 
 from evalbook.analysis.summary import Metric, Summary
-from evalbook.api.curation import diff
 from evalbook.api.datasets import dataset_row, find_version
+from evalbook.datasets.curation import diff
 from evalbook.records import Example, Usage
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
-from evalbook.report.html.folding import Shown
+from evalbook.report.html.values import Shown
 from evalbook.rows.datasets import DatasetRow, HistoryRow, Selection, VersionRow
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.server.pages.example import changes_between, show_example

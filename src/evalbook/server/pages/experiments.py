@@ -1,18 +1,26 @@
-"""An experiment's overview, and its runs."""
+"""An experiment's overview, its name and tags, and its runs."""
 
-from typing import Any, get_args
+import re
+from typing import Annotated, Any, get_args
 
-from fastapi import Response
-from fastapi.responses import PlainTextResponse
+from fastapi import Form, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
 
+from evalbook.analysis.summary import step_costs
 from evalbook.api.datasets import dataset_row
-from evalbook.errors import UsageError
+from evalbook.api.experiments import described, find_run, tag_experiment, update_experiment
+from evalbook.api.traces import find_trace
+from evalbook.errors import NotFoundError, UsageError
+from evalbook.records import ExperimentInfo
 from evalbook.report.html import experiment
+from evalbook.report.html.environment import url
+from evalbook.report.html.experiment import entries
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.server.pages.cache import state_of
 from evalbook.server.pages.findings import findings_section
 from evalbook.server.pages.visits import Visit, Visiting, new_router
-from evalbook.store.browsing import Measure, RunFilter, Status
+from evalbook.server.pages.waterfall import waterfall
+from evalbook.store.protocol import Measure, RunFilter, Status
 
 _RUNS_PER_PAGE = 50
 _WEAKEST_SHOWN = 5
@@ -21,6 +29,8 @@ _FILTER_PARAMETERS = ("q", "status", "error", "metric", "label", "min", "max", "
 _SORTS = [sign + measure for measure in get_args(Measure) for sign in ("", "-")]
 
 router = new_router()
+
+Field = Annotated[str, Form()]
 
 
 @router.get("/experiments/{reference}")
@@ -118,3 +128,52 @@ def _columns(names: list[str], wanted: RunFilter, entries: list[experiment.Entry
     errored = [row.name for each in entries for row in each.evaluations.values() if row.error]
     shown = {*names[:_METRICS_SHOWN], wanted.metric, *errored}
     return [name for name in names if name in shown]
+
+
+@router.post("/experiments/{reference}/description")
+def describe(
+    visit: Visiting, reference: str, name: Field = "", description: Field = ""
+) -> Response:
+    # A browser sends every line break as CR LF.
+    text = re.sub("\r\n?", "\n", description)
+    return _back_to(update_experiment(_find(visit, reference), name=name, description=text))
+
+
+@router.post("/experiments/{reference}/tags")
+def set_tag(visit: Visiting, reference: str, tag: Field = "", remove: Field = "") -> Response:
+    return _back_to(tag_experiment(_find(visit, reference), tag.strip(), remove=bool(remove)))
+
+
+def _find(visit: Visit, reference: str) -> ExperimentInfo:
+    return described(ExperimentInfo, visit.request.app.state.client, visit.experiment(reference))
+
+
+def _back_to(experiment: ExperimentInfo) -> Response:
+    return RedirectResponse(url("experiments", experiment.id), 303)
+
+
+@router.get("/runs/{run_id}")
+def run(visit: Visiting, run_id: str) -> Response:
+    store = visit.store
+    row = find_run(store, run_id) or store.run_of_trace(run_id)
+    if row is None:
+        raise NotFoundError(f"There is no run {run_id!r}. An experiment's page lists its runs.")
+    record, filters = visit.experiment(row.experiment_id), filter_parameters(visit)
+    wanted = read_filter(visit, metric_names(visit, record) if filters else [])
+    try:
+        spans = find_trace(visit.request.app.state.client, row.key.id)
+    except NotFoundError:  # Another client may have sent the run without a trace.
+        spans = []
+    [entry] = entries(store, record, [row])
+    costs = step_costs(record, row, entry.evaluations.values(), spans)
+    call_costs = {span_id: cost for each in costs for span_id, cost in each.calls.items()}
+    return show_experiment(
+        visit,
+        "run",
+        record,
+        entry=entry,
+        costs=costs,
+        filters=filters,
+        following=store.next_run(record, wanted, row.key),
+        waterfall=waterfall(visit, spans, call_costs),
+    )

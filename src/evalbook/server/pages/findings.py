@@ -11,10 +11,10 @@ from evalbook.analysis.explanation import (
     Depth,
     Explanation,
     Finding,
+    Symptom,
     is_sample,
     subject_of,
 )
-from evalbook.analysis.symptoms import Symptom
 from evalbook.api.datasets import dataset_row, get_dataset
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.records import ExperimentStatus

@@ -11,9 +11,8 @@ import numpy as np
 from fastapi import Form, Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.analysis.agreement import agreement_between, as_judged
+from evalbook.analysis.agreement import People, agreement_between, as_judged, load_people
 from evalbook.analysis.labelling import Answers, Choice, Sample
-from evalbook.analysis.people import People, load_people
 from evalbook.analysis.results import Results, ScoreGrid
 from evalbook.api.labels import add_evaluation, read_annotator
 from evalbook.errors import UsageError

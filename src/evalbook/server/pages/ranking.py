@@ -2,15 +2,15 @@
 
 from fastapi import Response
 
-from evalbook.analysis.metrics import COST, LATENCY, cost_is_known
+from evalbook.analysis.results import COST, LATENCY, cost_is_known
 from evalbook.api.datasets import dataset_row
 from evalbook.api.experiments import Experiment, described
 from evalbook.api.finding import (
     members_of,
 )
 from evalbook.api.ranking import get_sweep, rank_results, scored_metrics
-from evalbook.api.summary_metrics import stored_classifications
 from evalbook.errors import UsageError
+from evalbook.evaluators.summaries import stored_classifications
 from evalbook.report.html.ranking import overview, score_table
 from evalbook.server.pages.visits import Visiting, new_router
 

@@ -7,24 +7,24 @@ from typing import Annotated, get_args
 from fastapi import Form, Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.api.arguments import read_name
+from evalbook.api.client import read_name
 from evalbook.api.datasets import create_dataset, dataset_row, get_dataset
-from evalbook.api.production import read_filter, require_project, trace_rows
+from evalbook.api.traces import read_filter, require_project, trace_rows
+from evalbook.datasets.examples import example_of
 from evalbook.errors import DataError, NotFoundError, UsageError
-from evalbook.jsonable import Json, decode
 from evalbook.report.html.environment import url
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection
 from evalbook.rows.traces import TraceFilter, TraceRow
 from evalbook.server.limits import parse_json
 from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router
 from evalbook.server.pages.waterfall import waterfall
-from evalbook.sources.traces import example_of
-from evalbook.store.browsing import TraceOrder
 from evalbook.store.paging import examples_by_id
-from evalbook.tracing.built import in_tree_order
-from evalbook.tracing.conversation import turns_of
+from evalbook.store.protocol import TraceOrder
+from evalbook.tracing.messages import turns_of
 from evalbook.tracing.prices import cost_of
+from evalbook.tracing.spans import in_tree_order
 from evalbook.tracing.usage import model_calls
+from evalbook.values import Json, decode
 
 _PER_PAGE = 50
 # To count every match of a common word would take longer than to show a page.

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evalbook.errors import NotFoundError
-from evalbook.jsonable import Json, decode
 from evalbook.rows.results import SpanRow
 from evalbook.server.pages.visits import Pager, Visit
-from evalbook.tracing.built import KIND
 from evalbook.tracing.messages import messages_apart, parsed
+from evalbook.tracing.spans import KIND
 from evalbook.tracing.usage import ModelCall, model_calls
+from evalbook.values import Json, decode
 
 _SPANS_PER_PAGE = 500
 _MAX_DEPTH = 8

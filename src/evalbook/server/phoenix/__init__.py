@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evalbook.server.phoenix import collector, datasets, experiments, links, recording, runs, spans
+from evalbook.server.phoenix import collector, datasets, experiments, spans
 from evalbook.server.phoenix.backend import Backend
 from evalbook.store.sql import SqlStore
 
@@ -17,7 +17,7 @@ def install(app: FastAPI, store: SqlStore) -> None:
     app.state.phoenix = Backend(store)
     app.add_middleware(_VersionHeader)
     app.add_api_route("/arize_phoenix_version", _version)
-    for module in (collector, spans, recording, runs, experiments, datasets, links):
+    for module in (collector, spans, experiments, datasets):
         app.include_router(module.router)
 
 

@@ -13,12 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalbook.errors import DataError
-from evalbook.jsonable import storable
-from evalbook.server.phoenix.answers import new_router
-from evalbook.server.phoenix.backend import Backend, Shared
-from evalbook.tracing.otlp import TooMany, read_spans
-from evalbook.tracing.otlp_json import from_json_body
+from evalbook.server.phoenix.backend import Backend, Shared, new_router
+from evalbook.tracing.otlp import TooMany, from_json_body, read_spans
 from evalbook.tracing.otlp_protobuf import from_protobuf
+from evalbook.values import storable
 
 _PATH = "/v1/traces"
 _PROTOBUF, _JSON = "application/x-protobuf", "application/json"

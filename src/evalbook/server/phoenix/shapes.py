@@ -1,18 +1,141 @@
-"""Our rows, in the shapes that Phoenix's clients read."""
+"""Phoenix's ids and values, and our rows in the shapes that its clients read.
 
+An id is base64 of `Type:integer`. The integer spells or hashes one of ours.
+"""
+
+import base64
+import contextlib
 from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeAlias
 
-from evalbook.jsonable import Json, decode
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+
+from evalbook.datasets.ids import is_derived
+from evalbook.errors import DataError, NotFoundError, suggest
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.datasets import DatasetRow, ExampleRow, VersionRow
+from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection, VersionRow, hash_text
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunCounts, RunRow, SpanRow
-from evalbook.server.phoenix.ids import global_id, hashed_id, node_id
-from evalbook.sources.columns.ids import is_derived
-from evalbook.tracing.built import KIND
+from evalbook.store.paging import experiment_by_id
+from evalbook.store.protocol import Store
+from evalbook.tracing.spans import KIND
+from evalbook.values import Json, decode, storable, to_json
+
+MAX_NAME_CHARACTERS = 400
+"""Names and ids are indexed, and PostgreSQL limits the size of an index's entry."""
+_YEARS = range(1970, 9999)
+
+Spelt: TypeAlias = Literal["Dataset", "DatasetVersion", "Experiment", "ExperimentRun"]
+Hashed: TypeAlias = Literal["DatasetExample", "ExperimentEvaluation", "Span"]
 
 SOURCE_COLUMN = "source_span_id"
 """The column of `dataset_row` that keeps the span an example was made from."""
+
+
+def _storable(value: object) -> object:
+    return storable(value) if isinstance(value, str) else value
+
+
+def _strict_json(value: object) -> Json:
+    try:
+        return to_json(value, "it")
+    except DataError as error:
+        raise ValueError(storable(str(error))) from None
+
+
+def _aware(moment: datetime) -> datetime:
+    if moment.year not in _YEARS:
+        raise ValueError(f"the year must be from {_YEARS[0]} to {_YEARS[-1]}")
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Text = Annotated[str, BeforeValidator(_storable)]
+Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS), BeforeValidator(_storable)]
+Value = Annotated[Any, AfterValidator(_strict_json)]
+Object = Annotated[dict[Any, Any], AfterValidator(_strict_json)]
+Moment = Annotated[datetime, AfterValidator(_aware)]
+
+
+class Call(BaseModel):
+    """What is told of every call of a task or evaluator."""
+
+    start_time: Moment
+    end_time: Moment
+    trace_id: Name | None = None
+    error: Text | None = None
+
+    @model_validator(mode="after")
+    def _ends_after_it_starts(self) -> "Call":
+        if self.end_time < self.start_time:
+            raise ValueError("end_time must not be before start_time")
+        return self
+
+
+def global_id(kind: Spelt, own_id: str) -> str:
+    return _encoded(kind, int.from_bytes(own_id.encode()))
+
+
+def own_id(kind: Spelt, global_id: str) -> str:
+    with contextlib.suppress(ValueError):
+        prefix, _, digits = base64.b64decode(global_id, validate=True).decode().partition(":")
+        if prefix == kind and digits.isdecimal():
+            number = int(digits)
+            return number.to_bytes((number.bit_length() + 7) // 8).decode()
+    raise unknown(kind, global_id)
+
+
+def unknown(kind: Spelt, global_id: str) -> NotFoundError:
+    return NotFoundError(
+        f"There is no {kind} with the id {global_id!r}. Use an id that this server gave out."
+    )
+
+
+def hashed_id(kind: Hashed, scope: str, name: str) -> str:
+    """For what is named by a user's text, which can be of any length."""
+    return _encoded(kind, int(hash_text(f"{scope}/{name}"), 16))
+
+
+def node_id(dataset_id: str, example_id: str) -> str:
+    return hashed_id("DatasetExample", dataset_id, example_id)
+
+
+def _encoded(kind: str, number: int) -> str:
+    return base64.b64encode(f"{kind}:{number}".encode()).decode()
+
+
+def find_dataset(store: Store, global_id: str) -> DatasetRow:
+    wanted = own_id("Dataset", global_id)
+    for row in store.datasets(wanted):
+        if row.id == wanted:
+            return row
+    raise unknown("Dataset", global_id)
+
+
+def find_version(store: Store, dataset: DatasetRow, global_id: str | None = None) -> VersionRow:
+    """Without an id, the current one."""
+    wanted = own_id("DatasetVersion", global_id) if global_id else dataset.version_id
+    for version in store.versions(dataset.id):
+        if version.id == wanted:
+            return version
+    raise NotFoundError(
+        f"The dataset {dataset.name!r} has no version {global_id!r}. "
+        "Leave version_id out for the current one."
+    )
+
+
+def select_splits(version: VersionRow, splits: list[str] | None) -> Selection:
+    known = sorted({name for names in version.split_counts for name in decode(names)})
+    for name in splits or ():
+        if name not in known:
+            raise NotFoundError(f"The dataset has no split {name!r}. {suggest(name, known)}")
+    return Selection(version.dataset_id, version.id, list(dict.fromkeys(splits or ())) or None)
+
+
+def find_experiment(store: Store, global_id: str) -> ExperimentRecord:
+    if record := experiment_by_id(store, own_id("Experiment", global_id)):
+        return record
+    raise unknown("Experiment", global_id)
 
 
 def dataset(row: DatasetRow, current: VersionRow) -> Json:

@@ -9,19 +9,26 @@ from fastapi import Query, Response
 from pydantic import BaseModel, Field
 
 from evalbook.errors import DataError, NotFoundError
-from evalbook.jsonable import Json
 from evalbook.rows.clock import from_datetime
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import SpanRow
 from evalbook.server.limits import parse_json
-from evalbook.server.phoenix import answers, shapes
-from evalbook.server.phoenix.answers import MAX_LIMIT, Ordinal, Time, new_router, read_cursor
-from evalbook.server.phoenix.backend import Shared
-from evalbook.server.phoenix.fields import Moment
+from evalbook.server.phoenix import shapes
+from evalbook.server.phoenix.backend import (
+    MAX_LIMIT,
+    Ordinal,
+    Shared,
+    Time,
+    new_router,
+    page_of,
+    read_cursor,
+)
+from evalbook.server.phoenix.shapes import Moment
 from evalbook.store.paging import run_pages, whole_runs
 from evalbook.store.protocol import PAGE_ROWS, RunQuery
 from evalbook.store.sql import SqlStore
-from evalbook.tracing.built import whole_trace
+from evalbook.tracing.spans import whole_trace
+from evalbook.values import Json
 
 _RUNS_AT_A_TIME = 100
 
@@ -79,7 +86,7 @@ def list_spans(backend: Shared, project: str, query: Annotated[SpanQuery, Query(
             yield from (((None, key), row) for key, row in _own_spans(store, record, own))
 
     shown = ((key, row, shapes.span(row)) for key, row in rows())
-    return answers.page(
+    return page_of(
         ((key, span) for key, row, span in shown if query.admits(row, span)), query.limit
     )
 

@@ -13,9 +13,8 @@ from evalbook.store.sql.database import Database, OpenTransaction
 from evalbook.store.sql.datasets import SqlDatasets
 from evalbook.store.sql.experiments import SqlExperiments
 from evalbook.store.sql.keys import SqlKeys
-from evalbook.store.sql.projects import SqlProjects
 from evalbook.store.sql.results import SqlResults
-from evalbook.store.sql.traces import SqlTraces
+from evalbook.store.sql.traces import SqlProjects, SqlTraces
 
 
 class SqlStore(

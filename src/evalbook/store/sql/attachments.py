@@ -8,8 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, Table, exists, select
 
-from evalbook.attachments.content import digest_of, offer, require_size
-from evalbook.attachments.references import MARK
+from evalbook.attachments import MARK, digest_of, offer, require_size
 from evalbook.errors import StoreError
 from evalbook.rows.clock import SECOND, now
 from evalbook.store.paging import chunks

@@ -9,12 +9,18 @@ from evalbook.errors import NotFoundError
 from evalbook.rows.datasets import ExampleRow, VersionRow
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import RunKey, RunRow
-from evalbook.store.browsing import MAX_KIND_LENGTH, ErrorGroup, RunFilter
-from evalbook.store.sql.current import is_current
+from evalbook.store.protocol import MAX_KIND_LENGTH, ErrorGroup, RunFilter
 from evalbook.store.sql.database import Database
+from evalbook.store.sql.datasets import in_version, read_versions
 from evalbook.store.sql.search import Search
-from evalbook.store.sql.tables import evaluations, examples, experiments, run_duration, runs
-from evalbook.store.sql.versions import in_version, read_versions
+from evalbook.store.sql.tables import (
+    evaluations,
+    examples,
+    experiments,
+    is_current,
+    run_duration,
+    runs,
+)
 
 Condition: TypeAlias = ColumnElement[bool]
 

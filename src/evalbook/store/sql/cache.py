@@ -2,10 +2,9 @@
 
 from sqlalchemy import bindparam, func, literal, select
 
-from evalbook.rows.cache import CacheOutline, EntryRow
-from evalbook.store.sql.database import Database, read_page
+from evalbook.rows.results import CacheOutline, EntryRow
+from evalbook.store.sql.database import Database, read_page, upsert
 from evalbook.store.sql.tables import cache
-from evalbook.store.sql.upserts import upsert
 
 _RECENT_ENTRIES = 200
 _ENTRY = select(cache.c.created_at, cache.c.value).where(cache.c.key == bindparam("key"))

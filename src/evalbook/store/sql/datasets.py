@@ -1,11 +1,15 @@
-"""The SQL store's datasets."""
+"""The SQL store's datasets. A version is stored as its differences from the one before."""
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Select, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Select, and_, exists, func, or_, select
 
+from evalbook.attachments import digests_in
 from evalbook.errors import NotFoundError
 from evalbook.rows.clock import now
 from evalbook.rows.datasets import (
@@ -19,25 +23,31 @@ from evalbook.rows.datasets import (
     VersionRow,
 )
 from evalbook.rows.experiments import new_id
-from evalbook.store.attachments import sending
 from evalbook.store.callers import author
-from evalbook.store.paging import by_position
+from evalbook.store.paging import Spool, by_position, sending, spooled
 from evalbook.store.protocol import PAGE_ROWS, Conflict, VersionDraft
-from evalbook.store.spool import Spool, spooled
-from evalbook.store.sql.attachments import SqlAttachments, freeing
-from evalbook.store.sql.database import read_page
+from evalbook.store.sql.attachments import SqlAttachments, freeing, note_uses
+from evalbook.store.sql.database import read_page, upsert
 from evalbook.store.sql.tables import (
     dataset_attachments,
     datasets,
     examples,
+    examples_by_id,
     experiment_attachments,
     experiments,
     history,
+    versions,
 )
-from evalbook.store.sql.upserts import upsert
-from evalbook.store.sql.versions import ensure_version, in_version, read_versions
+from evalbook.values import decode, encode
 
 _OUTLINES_PER_PAGE = 10_000
+
+_BULK_ROWS = 50_000
+
+GAP = 1 << 24
+"""The room left between neighbours, for later insertions."""
+NEW = 0
+"""The old position of an example that the last version does not have."""
 
 
 class SqlDatasets(SqlAttachments):
@@ -217,3 +227,145 @@ def _edited(
             yield replacements.get(example.id, example)
     for page in additions.pages():
         yield from (example for example in page if example.id not in replacements)
+
+
+def read_versions(
+    connection: Connection, dataset_id: str, version_id: str | None = None
+) -> list[VersionRow]:
+    query = select(versions).where(versions.c.dataset_id == dataset_id)
+    if version_id is not None:
+        query = query.where(versions.c.id == version_id)
+    rows = map(VersionRow._make, connection.execute(query.order_by(versions.c.number.desc())))
+    return [row._replace(split_counts=decode(str(row.split_counts))) for row in rows]
+
+
+def in_version(version: VersionRow) -> ColumnElement[bool]:
+    return and_(
+        examples.c.dataset_id == version.dataset_id,
+        examples.c.first_version <= version.number,
+        or_(examples.c.last_version.is_(None), examples.c.last_version >= version.number),
+    )
+
+
+def ensure_version(
+    connection: Connection,
+    dataset_id: str,
+    version_id: str,
+    spool: Spool,
+    created_by: str | None = None,
+) -> VersionRow:
+    """Store the version, unless the dataset has it already."""
+    if existing := read_versions(connection, dataset_id, version_id):
+        return existing[0]
+    earlier = read_versions(connection, dataset_id)
+    version = VersionRow(dataset_id, version_id, len(earlier) + 1, now(), dict(spool.split_counts))
+    version = version._replace(created_by=author(created_by))
+    stored = version._asdict() | {"split_counts": encode(version.split_counts)}
+    connection.execute(versions.insert().values(stored))
+
+    placed: Iterator[tuple[int, int]]
+    if earlier:
+        old = _old_positions(connection, earlier[0], spool)
+        new = place(old)
+        _retire(connection, earlier[0], old, new)
+        placed, new_rows = zip(old, new, strict=True), old.count(NEW)
+    else:
+        placed = ((NEW, GAP * n) for n in range(1, version.size + 1))
+        new_rows = version.size
+
+    with _bulk_load(connection, new_rows):
+        for page in spool.pages():
+            rows = [
+                _stored(version, position, example)
+                for example, (old_position, position) in zip(page, placed, strict=False)
+                if position != old_position
+            ]
+            upsert(connection, examples, rows)
+            used = digests_in(text for example in page for text in example.values)
+            note_uses(connection, dataset_attachments, dataset_id, used)
+    return version
+
+
+@contextmanager
+def _bulk_load(connection: Connection, new_rows: int) -> Iterator[None]:
+    """Ids come in no order, and SQLite adds those slowly to an index larger than its cache.
+
+    So when many of the rows are new, the index is made afresh. A rollback brings the old one back.
+    """
+    stored_rows = select(func.count()).select_from(examples)
+    is_bulk = (
+        connection.dialect.name == "sqlite"
+        and new_rows >= _BULK_ROWS
+        and 4 * new_rows > connection.execute(stored_rows).scalar_one()
+    )
+    if is_bulk:
+        examples_by_id.drop(connection)
+    yield
+    if is_bulk:
+        examples_by_id.create(connection)
+
+
+def _stored(version: VersionRow, position: int, example: ExampleRow) -> tuple[object, ...]:
+    _, id, digest, pairing, splits, updated_at, *values = example
+    outline = position, id, digest, pairing, splits, updated_at or version.created_at
+    return version.dataset_id, version.number, None, *outline, *values
+
+
+def _old_positions(connection: Connection, last: VersionRow, spool: Spool) -> "array[int]":
+    """Where the last version has each of the new examples, unchanged."""
+    found = array("q")
+    query = select(examples.c.digest, examples.c.position).where(in_version(last))
+    for page in spool.pages():
+        rows = connection.execute(query.where(examples.c.id.in_([each.id for each in page])))
+        by_digest = {row.digest: row.position for row in rows}
+        found.extend(by_digest.get(example.digest, NEW) for example in page)
+    return found
+
+
+def _retire(
+    connection: Connection, last: VersionRow, old: Sequence[int], new: Sequence[int]
+) -> None:
+    """End the range of every row of the last version that the new one does not reuse."""
+
+    def reused(position: int) -> bool:
+        index = bisect.bisect_left(new, position)
+        return index < len(new) and new[index] == old[index] == position
+
+    stored = connection.scalars(select(examples.c.position).where(in_version(last)))
+    gone = array("q", (position for position in stored if not reused(position)))
+    retire = examples.update().where(in_version(last)).values(last_version=last.number)
+    for start in range(0, len(gone), PAGE_ROWS):
+        chunk = gone[start : start + PAGE_ROWS].tolist()
+        connection.execute(retire.where(examples.c.position.in_(chunk)))
+
+
+def place(old: Sequence[int]) -> "array[int]":
+    """Rising positions for a version. Where one equals the old position, the row is reused."""
+    positions = array("q")
+    previous = 0
+    for index in _longest_rising(old):
+        between = index - len(positions)
+        step = (old[index] - previous) // (between + 1)
+        if step:  # Otherwise there is no room before this example, so it moves too.
+            positions.extend(previous + step * n for n in range(1, between + 1))
+            positions.append(previous := old[index])
+    positions.extend(previous + GAP * n for n in range(1, len(old) - len(positions) + 1))
+    return positions
+
+
+def _longest_rising(old: Sequence[int]) -> "array[int]":
+    """The indexes of a longest rising subsequence, by patience sorting."""
+    ends, before = array("i"), array("i", [-1]) * len(old)
+    for index, position in enumerate(old):
+        if position == NEW:
+            continue
+        if not ends or position > old[ends[-1]]:
+            length = len(ends)
+            ends.append(index)
+        else:
+            length = bisect.bisect_left(ends, position, key=old.__getitem__)
+            ends[length] = index
+        before[index] = ends[length - 1] if length else -1
+    for length in reversed(range(1, len(ends))):
+        ends[length - 1] = before[ends[length]]
+    return ends

@@ -1,24 +1,31 @@
-"""The SQL store's experiment records."""
+"""The SQL store's experiment records, and their tags."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, exists, or_, select
+from sqlalchemy import Connection, exists, func, or_, select
 
 from evalbook.errors import NotFoundError, UsageError
-from evalbook.jsonable import decode, encode
 from evalbook.records import ExperimentStatus
 from evalbook.rows.clock import now
-from evalbook.rows.experiments import ExperimentRecord, Rescored
-from evalbook.rows.tags import TagRow, read_tag, spelt
+from evalbook.rows.experiments import ExperimentRecord, Rescored, TagRow, read_tag, spelt
 from evalbook.store.callers import author
 from evalbook.store.liveness import is_silent, status_of
 from evalbook.store.sql.attachments import freeing
 from evalbook.store.sql.database import Database
 from evalbook.store.sql.tables import datasets, experiment_attachments, experiments, tags
-from evalbook.store.sql.tags import held_tags, note_change
+from evalbook.values import decode, encode
+
+_later = tags.alias()
+_HAS_MOVED = exists().where(
+    _later.c.dataset_id == tags.c.dataset_id,
+    _later.c.tag == tags.c.tag,
+    _later.c.number > tags.c.number,
+)
+_HELD = select(*tags.c["holder_id", "tag"]).where(tags.c.removed == 0, ~_HAS_MOVED)
 
 
 class SqlExperiments:
@@ -195,3 +202,19 @@ def _columns(record: ExperimentRecord) -> dict[str, Any]:
         "heartbeat_at": now(),
         "document": encode(msgspec.to_builtins(replace(record, tags=[]))),
     }
+
+
+def held_tags(connection: Connection) -> defaultdict[str, list[str]]:
+    """Sorted, by the id of the experiment that holds them."""
+    held = defaultdict(list)
+    for holder_id, tag in sorted(map(tuple, connection.execute(_HELD))):
+        held[holder_id].append(tag)
+    return held
+
+
+def note_change(connection: Connection, record: ExperimentRecord, tag: str, removed: bool) -> None:
+    dataset_id = record.selection.dataset_id
+    query = select(func.count()).where(tags.c.dataset_id == dataset_id, tags.c.tag == tag)
+    number = connection.execute(query).scalar_one() + 1
+    row = TagRow(dataset_id, tag, number, record.id, record.name, int(removed), now(), author())
+    connection.execute(tags.insert().values(row._asdict()))

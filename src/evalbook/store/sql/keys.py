@@ -8,9 +8,8 @@ from sqlalchemy import Select, bindparam, select
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.rows.clock import now
 from evalbook.rows.keys import ROLES, KeyRow, SessionRow
-from evalbook.store.sql.database import Database
+from evalbook.store.sql.database import Database, upsert
 from evalbook.store.sql.tables import keys, sessions
-from evalbook.store.sql.upserts import upsert
 
 _MAX_NAME_LENGTH = 64
 _ANY = select(keys).limit(1)

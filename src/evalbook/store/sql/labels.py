@@ -11,11 +11,17 @@ from sqlalchemy import ColumnElement, Connection, and_, func, or_, select
 
 from evalbook.rows.results import SEVERAL, Answer, Batch, EvaluationRow, RunKey
 from evalbook.store.callers import caller, held_by_labels, not_yours
-from evalbook.store.consensus import consensus
+from evalbook.store.labels import consensus
 from evalbook.store.paging import chunks
-from evalbook.store.sql.current import evaluators_of, is_current, is_not_withdrawn
-from evalbook.store.sql.tables import BY_PEOPLE, evaluations, labels
-from evalbook.store.sql.upserts import upsert
+from evalbook.store.sql.database import upsert
+from evalbook.store.sql.tables import (
+    BY_PEOPLE,
+    evaluations,
+    evaluators_of,
+    is_current,
+    is_not_withdrawn,
+    labels,
+)
 
 Place: TypeAlias = tuple[int, int, str]
 

@@ -19,9 +19,8 @@ from sqlalchemy.exc import DBAPIError, StatementError
 from evalbook.errors import EvalbookError, StoreError, UsageError
 from evalbook.store.protocol import MAX_BUSY_SECONDS, Outage
 from evalbook.store.sql import schema, tables
-from evalbook.store.sql.database import Database, unstorable
+from evalbook.store.sql.database import Database, escape_for_postgres, unstorable
 from evalbook.store.sql.sqlite import empty_database
-from evalbook.store.sql.upserts import escape_for_postgres
 
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "evalbook"}
 # An @ or a / in a password would make the rest of it pass for the host, which errors name.

@@ -1,21 +1,28 @@
-"""The SQL store's runs, evaluations and spans."""
+"""The SQL store's runs, evaluations and spans, as rows and as columns for analysis."""
 
 import operator
 from typing import Any
 
+import msgspec
 from sqlalchemy import (
+    BigInteger,
     Connection,
+    Double,
+    Select,
     Table,
     asc,
     bindparam,
+    case,
+    cast,
     desc,
     func,
     literal,
+    or_,
     select,
     tuple_,
 )
 
-from evalbook.attachments.references import digests_in
+from evalbook.attachments import digests_in
 from evalbook.errors import StoreError
 from evalbook.rows.clock import now
 from evalbook.rows.results import (
@@ -23,30 +30,32 @@ from evalbook.rows.results import (
     Answer,
     Batch,
     EvaluationRow,
+    MetricOutline,
+    RunColumns,
     RunCounts,
     RunRow,
+    ScoreColumns,
     SpanRow,
+    UsageColumns,
 )
-from evalbook.store.attachments import sending
 from evalbook.store.callers import caller
-from evalbook.store.paging import chunks
+from evalbook.store.paging import chunks, sending
 from evalbook.store.protocol import PAGE_ROWS, RunQuery
 from evalbook.store.sql import labels
 from evalbook.store.sql.attachments import SqlAttachments, note_uses
-from evalbook.store.sql.columns import SqlColumns
-from evalbook.store.sql.current import is_current
-from evalbook.store.sql.database import read_page
+from evalbook.store.sql.database import Database, read_page, upsert
 from evalbook.store.sql.experiments import note_rescoring
 from evalbook.store.sql.tables import (
     evaluations,
     experiment_attachments,
     experiments,
+    is_current,
     judgements,
+    run_duration,
     runs,
     spans,
 )
 from evalbook.store.sql.traces import hand_over_traces
-from evalbook.store.sql.upserts import upsert
 
 _HEARTBEAT = (
     experiments.update()
@@ -60,6 +69,109 @@ _LABELLED = (
     .where(experiments.c.id == bindparam("experiment"))
     .values(labelled_at=bindparam("time"))
 )
+
+
+class SqlColumns:
+    database: Database
+
+    def metrics(self, experiment_id: str) -> list[MetricOutline]:
+        column = evaluations.c
+        group = (column.name, column.evaluator, column.kind)
+        has_result = column.score.is_not(None) | column.label.is_not(None)
+        paid = func.coalesce(column.paid, column.cost)
+        # Grouping sorts the rows, so it is kept to those that have something to add up.
+        kinds = select(*group, has_result, _has_usage(evaluations)).distinct()
+        sums = select(
+            *group,
+            cast(func.sum(column.input_tokens), BigInteger),
+            cast(func.sum(column.output_tokens), BigInteger),
+            func.coalesce(func.sum(column.cost), 0.0),
+            func.count() - func.count(column.cost),
+            func.min(case((column.cost.is_(None), column.ordinal))),
+            case((func.count(paid) == func.count(), func.sum(paid))),
+            cast(func.coalesce(func.sum(column.cached_calls), 0), BigInteger),
+            func.max(column.cached_age),
+        ).where(_has_usage(evaluations))
+        with self.database.reading() as connection:
+            current = is_current(connection, experiment_id, withdrawn=True)
+            found = connection.execute(kinds.where(current)).all()
+            is_used = any(row[-1] for row in found)
+            rows = connection.execute(sums.where(current).group_by(*group)) if is_used else ()
+            usages = {row[:3]: row[3:] for row in rows}
+        with_results = {row[:3] for row in found if row[3]}
+        return [
+            MetricOutline._make((*key, key in with_results, *usages.get(key, _NO_USAGE)))
+            for key in sorted({row[:3] for row in found})
+        ]
+
+    def run_columns(self, experiment_id: str, start: int, stop: int) -> RunColumns:
+        query = select(*runs.c["ordinal", "repetition"], _flag(runs.c.error), run_duration)
+        query = query.where(runs.c.experiment_id == experiment_id)
+        with self.database.reading() as connection:
+            return RunColumns(*_columns(connection, query, runs, start, stop))
+
+    def usage_columns(self, experiment_id: str, start: int, stop: int) -> UsageColumns:
+        column = runs.c
+        is_reused, streams = column.reused_from.is_not(None), column.first_output_time.is_not(None)
+        query = select(
+            *column["ordinal", "repetition", "model_calls", "input_tokens", "output_tokens"],
+            *column["cost", "paid", "cached_calls", "cache_misses", "cached_age"],
+            _flag(column.reused_from),
+            column.first_output_time - column.start_time,
+        ).where(column.experiment_id == experiment_id, _has_usage(runs) | is_reused | streams)
+        with self.database.reading() as connection:
+            return UsageColumns(*_columns(connection, query, runs, start, stop))
+
+    def score_columns(
+        self, experiment_id: str, name: str, revision: int, start: int, stop: int
+    ) -> ScoreColumns:
+        column = evaluations.c
+        query = select(
+            column.ordinal, column.repetition, _flag(column.error), column.score, column.label
+        ).where(column.name == name, column.revision >= revision)
+        with self.database.reading() as connection:
+            query = query.where(is_current(connection, experiment_id))
+            return ScoreColumns(*_columns(connection, query, evaluations, start, stop))
+
+
+_NO_USAGE = (0, 0, 0.0, 0, None, 0.0, 0, None)
+
+
+def _has_usage(table: Table) -> Any:
+    column = table.c
+    return or_(
+        column.model_calls + column.input_tokens + column.output_tokens != 0,
+        column.cost.is_distinct_from(0),
+        column.paid.is_not(None),
+        column.cached_calls.is_not(None),
+    )
+
+
+def _flag(column: Any) -> Any:
+    return case((column.is_(None), 0), else_=1)
+
+
+def _columns(
+    connection: Connection, query: Select[*tuple[Any, ...]], table: Table, start: int, stop: int
+) -> list[list[Any]]:
+    """One row of arrays is several times as quick to fetch as a row for each run."""
+    query = query.where(table.c.ordinal.between(start, stop - 1)).order_by(*table.primary_key)
+    columns = list(query.subquery().c)
+    if connection.dialect.name == "postgresql":
+        arrays = connection.execute(select(*map(func.array_agg, columns))).one()
+        return [each or [] for each in arrays]
+
+    # SQLite's JSON rounds floats. Whole ones go as integers, and other columns row by row.
+    whole = [cast(each, BigInteger) if isinstance(each.type, Double) else each for each in columns]
+    floats = [at for at, each in enumerate(columns) if whole[at] is not each]
+    checks = (func.max(whole[at] != columns[at]) for at in floats)
+    row = connection.execute(select(*map(func.json_group_array, whole), *checks)).one()
+    found = [msgspec.json.decode(text) for text in row[: len(columns)]]
+    for at, has_fractions in zip(floats, row[len(columns) :], strict=True):
+        if has_fractions:
+            alone = query.with_only_columns(query.selected_columns[at])
+            found[at] = list(connection.scalars(alone).all())
+    return found
 
 
 class SqlResults(SqlAttachments, SqlColumns):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Boolean, ColumnElement, Connection, func
 
-from evalbook.jsonable import decode, encode
+from evalbook.values import decode, encode
 
 _SPACE = r"[ \t\n\r]"
 _IN_STRING = r'(?:[^"\\]|\\[^u]|\\u....)*'

@@ -10,6 +10,8 @@ from typing import Any, get_args, get_type_hints
 from sqlalchemy import (
     BigInteger,
     Column,
+    ColumnElement,
+    Connection,
     DefaultClause,
     Double,
     ForeignKey,
@@ -18,17 +20,21 @@ from sqlalchemy import (
     PrimaryKeyConstraint,
     Table,
     UniqueConstraint,
+    and_,
+    bindparam,
     case,
+    or_,
+    select,
     text,
     types,
 )
 
-from evalbook.rows.cache import EntryRow
 from evalbook.rows.datasets import DatasetRow, ExampleRow, HistoryRow, VersionRow
+from evalbook.rows.experiments import TagRow
 from evalbook.rows.keys import KeyRow, SessionRow
-from evalbook.rows.results import EvaluationRow, RunRow, SpanRow
-from evalbook.rows.tags import TagRow
+from evalbook.rows.results import EntryRow, EvaluationRow, RunRow, SpanRow
 from evalbook.rows.traces import TraceRow
+from evalbook.values import decode
 
 REVISION = "0003"
 
@@ -40,6 +46,8 @@ _TRACED = text("trace_id IS NOT NULL")
 # A database uses a partial index only for a query that spells out its condition.
 BY_PEOPLE = text("kind = 'HUMAN'")
 _NUMBERS = {int: BigInteger, float: Double}
+
+_CONTENTS = ("score", "label", "error", "explanation", "metadata")
 
 
 def _required(name: str, kind: Any) -> Column[Any]:
@@ -226,3 +234,37 @@ projects = Table(
     Column("name", Text, primary_key=True),
     _required("received_at", BigInteger),
 )
+
+
+_DOCUMENT = select(experiments.c.document).where(experiments.c.id == bindparam("id"))
+
+
+def is_not_withdrawn(table: Table) -> ColumnElement[bool]:
+    """The opposite of `EvaluationRow.is_withdrawn`."""
+    return or_(table.c.kind != "HUMAN", *(table.c[name].is_not(None) for name in _CONTENTS))
+
+
+_NOT_WITHDRAWN = is_not_withdrawn(evaluations)
+
+
+def evaluators_of(connection: Connection, experiment_id: str) -> dict[str, Any]:
+    document = connection.scalar(_DOCUMENT, {"id": experiment_id})
+    return dict(decode(document)["evaluators"]) if document else {}
+
+
+def is_current(
+    connection: Connection, experiment_id: str, *, withdrawn: bool = False
+) -> ColumnElement[bool]:
+    """Holds for the experiment's evaluations by the latest revision of each evaluator."""
+    evaluators, column = evaluators_of(connection, experiment_id), evaluations.c
+    conditions = [
+        (column.evaluator != name) | (column.revision >= each["revision"])
+        for name, each in evaluators.items()
+        if each["revision"]
+    ]
+    if not withdrawn:  # An evaluator's own empty result is a skip, whatever its kind.
+        asking = [
+            column.evaluator == name for name in evaluators if evaluators[name]["kind"] == "HUMAN"
+        ]
+        conditions.append(or_(_NOT_WITHDRAWN, *asking))
+    return and_(column.experiment_id == experiment_id, *conditions)

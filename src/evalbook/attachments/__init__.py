@@ -1,1 +1,0 @@
-"""Files inside JSON values: what they are, where their bytes are, and how they are written."""

@@ -1,0 +1,1 @@
+"""Tells whether a task or evaluator, with all that it reads, is still the same."""

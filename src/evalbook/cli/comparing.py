@@ -1,0 +1,234 @@
+"""`evalbook compare` and `check`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from evalbook.api import comparing
+from evalbook.cli.common import (
+    Command,
+    client_option,
+    json_option,
+    options,
+    say,
+    show,
+    show_document,
+    show_json,
+)
+from evalbook.cli.loading import load, load_evaluators
+from evalbook.cli.result_files import experiments_named, flags_in_errors, reading_options
+from evalbook.errors import UsageError
+from evalbook.report.comparison import show_comparison, show_conditions, show_warnings
+from evalbook.report.comparison_words import doubts
+from evalbook.report.junit import junit_xml
+from evalbook.report.markdown import comparison_markdown, conditions_markdown, warnings_markdown
+
+
+def _limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    limits: dict[str, float] = {}
+    for each in given:
+        name, _, number = each.rpartition("=")
+        try:
+            limit = float(number if name else "")
+        except ValueError:
+            raise click.BadParameter(f"{each!r} is not METRIC=NUMBER, as in correct=0.8.") from None
+        if limits.setdefault(name, limit) is not limit:
+            raise click.BadParameter(f"{name!r} is given twice. Keep one.")
+    return limits
+
+
+def _limit_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, multiple=True, metavar="METRIC=X", callback=_limits, help=help)
+
+
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report, as one self-contained HTML file.",
+)
+
+
+def _key(context: click.Context, option: click.Parameter, given: str | None) -> Any:
+    with contextlib.redirect_stdout(sys.stderr):  # A file's prints would spoil the result.
+        return load(given).code if given and ".py:" in given else given
+
+
+def _evaluators(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    with contextlib.redirect_stdout(sys.stderr):
+        return load_evaluators(given)
+
+
+def key_option(name: str, help: str) -> Callable[[Command], Command]:
+    kinds = "A metadata key, a path such as input.language, or FILE.py:FUNCTION."
+    return click.option(name, metavar="KEY", callback=_key, help=f"{help} {kinds}")
+
+
+def _no_cluster(context: click.Context, option: click.Parameter, given: bool) -> None:
+    context.meta["no_cluster"] = given
+
+
+def _cluster(context: click.Context, option: click.Parameter, given: str | None) -> Any:
+    if given and context.meta["no_cluster"]:
+        raise click.UsageError("Choose --cluster or --no-cluster, not both.")
+    return False if context.meta["no_cluster"] else _key(context, option, given)
+
+
+cluster_option = options(
+    click.option(
+        "--cluster",
+        metavar="KEY",
+        callback=_cluster,
+        help="What groups related examples, named as for --by. [default: what was declared]",
+    ),
+    click.option(
+        "--no-cluster",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_no_cluster,
+        help="Take every example as independent, even copies.",
+    ),
+)
+summary_option = click.option(
+    "--summary-evaluator",
+    "summary_evaluators",
+    multiple=True,
+    metavar="FILE.py:NAME",
+    callback=_evaluators,
+    help="Its result is a metric, worked out from the stored outputs. May repeat.",
+)
+_comparison_options = options(
+    click.option(
+        "--metric",
+        "--metrics",
+        "metrics",
+        multiple=True,
+        metavar="NAME",
+        callback=lambda context, option, names: names or None,
+        help="A metric that decides. May repeat. [default: the baseline's evaluators]",
+    ),
+    summary_option,
+    key_option("--by", "Also judge each slice."),
+    cluster_option,
+    click.option("--alpha", default=0.05, show_default=True, help="The rate of false verdicts."),
+    click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment."),
+    json_option,
+    client_option,
+    reading_options,
+)
+
+
+@click.command()
+@click.argument("baseline")
+@click.argument("candidate")
+@click.option("--explain", is_flag=True, help="Search every example for where it fared worst.")
+@html_option
+@_comparison_options
+def compare(
+    baseline: str,
+    candidate: str,
+    explain: bool,
+    html: Path | None,
+    as_json: bool,
+    markdown: bool,
+    **arguments: Any,
+) -> None:
+    """Say whether CANDIDATE is better or worse than BASELINE.
+
+    Each is an id, a name or a file: an export, a table of results or another tool's log.
+
+    Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
+    """
+    require_one_format(as_json, markdown)
+    with flags_in_errors():
+        old, new = experiments_named(arguments, baseline, candidate)
+        comparison = comparing.compare(old, new, **arguments)
+    if as_json:
+        explained = {"explanation": comparison.explain().to_dict()} if explain else {}
+        show_json(comparison.to_dict() | explained)
+    elif markdown:
+        warnings = warnings_markdown(doubts(comparison))
+        show_document(warnings + comparison_markdown(comparison, "full" if explain else "quick"))
+    elif explain:
+        shown = show_comparison(comparison, search=False)
+        show(*show_warnings(doubts(comparison)), shown, "", comparison.explain())
+    else:
+        show(comparison)
+    if html:
+        from evalbook.report.html.documents import comparison_report
+
+        write_file(html, comparison_report(comparison))
+        say(f"Wrote {html}.")
+
+
+@click.command()
+@click.argument("experiment")
+@_limit_option("--min", "--minimum", "minimum", help="The lowest mean to accept. May repeat.")
+@_limit_option("--max", "--maximum", "maximum", help="The highest mean to accept. May repeat.")
+@click.option("--max-errors", default=0, help="How many tasks and evaluations may fail.")
+@click.option("--baseline", metavar="EXPERIMENT", help="Fail if worse than this, or incomplete.")
+@_limit_option("--margin", help="The largest loss that the interval may allow. May repeat.")
+@click.option(
+    "--strict/--no-strict",
+    default=True,
+    show_default=True,
+    help="Fail when the sides are not like for like, or only warn.",
+)
+@click.option(
+    "--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML."
+)
+@_comparison_options
+def check(
+    experiment: str,
+    baseline: str | None,
+    junit: Path | None,
+    as_json: bool,
+    markdown: bool,
+    **arguments: Any,
+) -> None:
+    """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
+    require_one_format(as_json, markdown)
+    started = time.monotonic()
+    with flags_in_errors():
+        *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
+        checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
+    if junit:
+        write_file(junit, junit_xml(checked, time.monotonic() - started))
+    comparison = checked.comparison
+    if as_json:
+        outcome = {
+            "reasons": checked.reasons,
+            "findings": checked.conditions,
+            "warnings": checked.warnings,
+        }
+        compared = comparison.to_dict() if comparison else None
+        show_json({"passed": not checked.reasons, **outcome, "comparison": compared})
+    elif markdown:
+        parts = [conditions_markdown(checked)]
+        if comparison:
+            parts.append(comparison_markdown(comparison))
+        show_document("\n".join(parts))
+    else:
+        show(show_conditions(checked))
+        if comparison:
+            show("", show_comparison(comparison))
+    if checked.reasons:
+        raise click.exceptions.Exit(1)
+
+
+def require_one_format(as_json: bool, markdown: bool) -> None:
+    if as_json and markdown:
+        raise click.UsageError("Choose --json or --markdown, not both.")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""From rows to a dataset's examples, and edits of those."""

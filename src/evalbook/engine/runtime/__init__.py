@@ -1,1 +1,0 @@
-"""Threads, the event loop and signals."""

@@ -1,0 +1,1 @@
+"""Calls in other processes, here or on Dask. Scheduling and writes stay with the driver."""

@@ -1,0 +1,96 @@
+"""What the driver needs from a set of workers, and what they send each other."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec import Struct
+
+from evalbook.attachments import Attachment
+from evalbook.engine.calls import Attempt, Subject
+from evalbook.engine.workers.bundle import StepKey
+
+Item = TypeVar("Item")
+
+
+class WorkerDied(Exception):
+    """The worker ended, left or can no longer be reached."""
+
+
+class WorkerHung(WorkerDied):
+    """It was ended because a call had run past its timeout and would not yield."""
+
+
+class Channel(Protocol):
+    """One end of a connection between the driver and a worker."""
+
+    async def send(self, pickled: bytes) -> None:
+        """Raises `WorkerDied` once the other end is gone, as `receive` does."""
+
+    async def receive(self) -> Any:
+        """The next message, unpickled."""
+
+
+class DriversChannel(Channel, Protocol):
+    async def close(self, *, at_once: bool) -> None:
+        """End the worker's calls. Unless `at_once`, it gets a moment to flush its exporters."""
+
+
+class Pool(Protocol):
+    shares_workers: bool
+    """Whether a worker may have several calls at once. If not, a timeout can end it."""
+
+    def load(self, bundle: bytes) -> None:
+        """Give the workers their code. Raises `CannotLoad` if they cannot use it. Blocks."""
+
+    def workers(self) -> dict[str, int]:
+        """The threads of each worker that there is now, by its name. Blocks."""
+
+    async def connect(self, name: str) -> DriversChannel:
+        """Have this worker run `worker_runtime.serve` on the other end of a new channel."""
+
+    def close(self) -> None:
+        """Blocks."""
+
+
+class Request(Struct, gc=False):
+    steps: list[StepKey]
+    subject: Subject
+    span_id: str
+    attachments: list[Attachment]
+    """The subject's. They travel with their bytes, since a worker may not reach the store."""
+
+
+class Order(Struct, gc=False):
+    """Requests that a worker takes one after another."""
+
+    number: int
+    needs_thread: bool
+    requests: list[Request]
+
+
+class Reply(Struct, gc=False):
+    number: int
+    attempts: list[list[Attempt]]
+    """For each request of the order. Empty for one that was not begun."""
+    is_last: bool
+    """A call that timed out is still computing, and only the end of the worker stops it."""
+
+
+class Outbox(Generic[Item]):
+    """A message costs as much as several cheap calls, so all that is ready goes as one."""
+
+    def __init__(self) -> None:
+        self._items: list[Item] = []
+        self._is_due = asyncio.Event()
+
+    def put(self, item: Item) -> None:
+        self._items.append(item)
+        self._is_due.set()
+
+    async def drain_into(self, send: Callable[[list[Item]], Awaitable[None]]) -> None:
+        """Runs until it is cancelled, or `send` raises."""
+        while await self._is_due.wait():
+            self._is_due.clear()
+            items, self._items = self._items, []
+            await send(items)

@@ -1,0 +1,143 @@
+"""What a worker does with the driver's orders: the same calls that the driver would make."""
+
+import asyncio
+import contextlib
+import functools
+import pickle
+import threading
+from collections.abc import Callable
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from evalbook.engine.calls import Attempt
+from evalbook.engine.executor import LocalExecutor
+from evalbook.engine.threads import Threads
+from evalbook.engine.workers.bundle import CodeBundle
+from evalbook.engine.workers.protocol import Channel, Order, Outbox, Reply, Request, WorkerDied
+from evalbook.errors import UsageError
+from evalbook.tracing.capture import connect
+from evalbook.tracing.spans import new_span_id
+
+SetAlarm: TypeAlias = Callable[[float | None], object]
+"""Takes the seconds after which the process must end, or `None` to let it live."""
+
+_SECONDS_PAST_TIMEOUT = 1
+
+_opening = threading.Lock()
+
+
+class CannotLoad(UsageError):
+    """The worker lacks something that the bundle refers to, or has it in another form."""
+
+
+class InDoubt(CannotLoad):
+    """Its form may be another."""
+
+
+class Code:
+    """A bundle that this process has loaded and checked."""
+
+    def __init__(self, bundle: CodeBundle) -> None:
+        self.steps, self.timeout = bundle.steps, bundle.timeout
+        self.exports_spans = bool(connect(None, set_global=bundle.set_global_tracer_provider))
+        for instrumentor in (cls() for cls in bundle.instrumentors):
+            if not instrumentor.is_instrumented_by_opentelemetry:
+                instrumentor.instrument()
+
+
+def load(bundle: bytes) -> Code:
+    with _opening:  # Another thread's calls would change the values that are being compared.
+        return _load(bundle)
+
+
+def try_loading(bundle: bytes) -> CannotLoad | None:
+    try:
+        load(bundle)
+    except CannotLoad as error:
+        return error
+    return None
+
+
+async def serve(
+    code: Code, channel: Channel, name: str, threads: int, set_alarm: SetAlarm | None = None
+) -> None:
+    """Answer orders until the driver is gone, and then cancel what is left of them.
+
+    Only a worker that makes one call at a time can have `set_alarm`.
+    """
+    server = _Server(code, *_capacity(name, threads), set_alarm)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(
+                server.outbox.drain_into(lambda ready: channel.send(pickle.dumps(ready)))
+            )
+            while True:
+                for order in await channel.receive():
+                    tasks.create_task(server.answer(order))
+    except* WorkerDied:
+        pass
+
+
+class _Server:
+    def __init__(
+        self, code: Code, threads: Threads, turns: asyncio.Semaphore, set_alarm: SetAlarm | None
+    ) -> None:
+        self._code, self._threads, self._turns, self._set_alarm = code, threads, turns, set_alarm
+        self._executor = LocalExecutor(threads, code.timeout)
+        self.outbox: Outbox[Reply] = Outbox()
+
+    async def answer(self, order: Order) -> None:
+        attempts: list[list[Attempt]] = []
+        async with self._turns if order.needs_thread else contextlib.nullcontext():
+            for request in order.requests:
+                # A task gives each request context variables of its own. The last has this one.
+                work, is_final = self._perform(request), request is order.requests[-1]
+                attempts.append(await (work if is_final else asyncio.create_task(work)))
+                if (failure := attempts[-1][-1].failure) and failure.throttled:
+                    break  # The driver decides when to go on.
+            attempts += ([] for _ in order.requests[len(attempts) :])
+            if self._set_alarm:
+                self._set_alarm(None)
+            is_last = bool(self._set_alarm and self._threads.busy)
+            self.outbox.put(Reply(order.number, attempts, is_last))
+
+    async def _perform(self, request: Request) -> list[Attempt]:
+        code, subject = self._code, request.subject
+        steps = [code.steps[key] for key in request.steps]
+        attempts: list[Attempt] = []
+        while (left := steps[len(attempts) :]) and not (attempts and attempts[-1].failure):
+            if self._set_alarm and code.timeout is not None:
+                self._set_alarm(code.timeout + _SECONDS_PAST_TIMEOUT)
+            span_id = new_span_id() if attempts else request.span_id
+            attempts += await self._executor.perform(left, subject, span_id)
+            if use := attempts[-1].cache_use:
+                subject = replace(subject, drawn=frozenset(use.places))
+        for attempt in attempts:
+            attempt.spans_unseen = not code.exports_spans
+        return attempts
+
+
+@functools.cache
+def _capacity(name: str, threads: int) -> tuple[Threads, asyncio.Semaphore]:
+    """All experiments on a worker share its threads, and what their code keeps on them."""
+    return Threads(threads), asyncio.Semaphore(threads)
+
+
+@functools.lru_cache(maxsize=4)
+def _load(packed: bytes) -> Code:
+    try:
+        bundle: CodeBundle = pickle.loads(packed)
+        if bundle.to_import:
+            with contextlib.suppress(Exception):
+                pickle.loads(bundle.to_import)
+        code = Code(bundle)
+    except Exception as error:
+        message = f"A worker cannot load the code: {type(error).__name__}: {error}."
+        raise CannotLoad(message) from None
+    if differences := bundle.differences():
+        is_certain, name = max(differences)
+        raise (CannotLoad if is_certain else InDoubt)(
+            f"{name!r} is not the same in a worker's import of your code as it is here."
+        )
+    return code

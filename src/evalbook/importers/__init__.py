@@ -1,0 +1,1 @@
+"""From a table, a log or traces that were made elsewhere to an experiment's runs."""

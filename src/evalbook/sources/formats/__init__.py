@@ -1,1 +1,0 @@
-"""Reads rows from files and frames. `files.py` picks the reader."""

@@ -1,0 +1,244 @@
+"""Sums up a production trace in one row: what it was asked, what it answered, and its cost."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from evalbook.errors import DataError
+from evalbook.rows.results import SpanRow
+from evalbook.rows.traces import DEFAULT_PROJECT, TraceRow, attribute_hash
+from evalbook.tracing.messages import HIDDEN, has_content, messages_of, parsed
+from evalbook.tracing.prices import spending_of
+from evalbook.tracing.spans import KIND, in_tree_order
+from evalbook.tracing.steps import role_in
+from evalbook.tracing.usage import model_calls
+from evalbook.values import Json, decode, encode, storable, to_json
+
+_JSON_VALUES = {
+    "input": ("gen_ai.prompt", "traceloop.entity.input"),
+    "output": ("gen_ai.completion", "traceloop.entity.output"),
+}
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
+# What these return goes to the application, and not to its user.
+_HELPERS = ("TOOL", "RETRIEVER", "EMBEDDING", "RERANKER", "GUARDRAIL", "EVALUATOR", "PROMPT")
+_CLOCK_SLACK = 2000  # Microseconds. JavaScript rounds a span's start down to the millisecond.
+
+_SESSION = ("session.id", "gen_ai.conversation.id")
+
+
+class Exchange(NamedTuple):
+    input: Json
+    output: Json
+    error: str | None
+
+
+def exchange_of(spans: Sequence[SpanRow], attributes: Mapping[str, dict[str, Json]]) -> Exchange:
+    """Of a trace. The spans come each before its children, and `attributes` are theirs by id.
+
+    The root often knows only of HTTP, so the outermost spans that have an input or an output speak
+    for the trace: the first for the input, and the last for the outcome.
+    """
+
+    def side(span: SpanRow, name: str) -> Json:
+        return _side(name, attributes[span.span_id], decode(span.events))
+
+    main = [span for span in spans if not _is_helper(attributes[span.span_id])] or spans
+    main_ids = {span.span_id for span in main}
+    outermost: list[tuple[SpanRow, Json, Json]] = []
+    within: set[str | None] = set()
+    for span in spans:
+        if span.parent_id in within:
+            within.add(span.span_id)
+        elif span.span_id in main_ids:
+            asked, answered = side(span, "input"), side(span, "output")
+            if asked is not None or answered is not None:
+                outermost.append((span, asked, answered))
+                within.add(span.span_id)
+    if not outermost:
+        return Exchange(None, None, _first_error(spans))
+
+    outermost.sort(key=lambda each: each[0].start_time)
+    last, _, output = max(reversed(outermost), key=lambda each: each[0].end_time)
+    error = _first_error(_path_to(last, spans))
+    input = next((asked for _, asked, _ in outermost if asked is not None), None)
+    if input is None:
+        input = _first_side([side(span, "input") for span in main])
+    if output is None and error is None:
+        latest_first = sorted(main, key=lambda span: -span.end_time)
+        answers = ((span, side(span, "output")) for span in latest_first)
+        last, output = next((each for each in answers if each[1] is not None), (last, None))
+    if output is None:
+        return Exchange(input, None, error or _first_error(spans))
+    if error:
+        return Exchange(input, output, error)
+
+    # A reply is not the request's if the work went on beside or after it, and came to nothing.
+    steps = [
+        span
+        for span in _outlasting(last, spans)
+        if _is_step(attributes[span.span_id]) or side(span, "input") is not None
+        if attributes[span.span_id].get(KIND) != "EVALUATOR"
+    ]
+    retried = {span.name: span.start_time for span in steps if span.status != "ERROR"}
+    if error := _first_error([each for each in steps if retried.get(each.name, 0) < each.end_time]):
+        return Exchange(input, None, error)
+    is_superseded = any(
+        span.start_time >= last.end_time and role_in(attributes[span.span_id]) == "model"
+        for span in steps
+        if span.span_id in main_ids
+    )
+    return Exchange(input, None if is_superseded else output, None)
+
+
+def _is_step(attributes: dict[str, Json]) -> bool:
+    return KIND in attributes or role_in(attributes) is not None
+
+
+def _is_helper(attributes: dict[str, Json]) -> bool:
+    return attributes.get(KIND) in _HELPERS or role_in(attributes) in ("tool", "retriever")
+
+
+def _outlasting(last: SpanRow, spans: Sequence[SpanRow]) -> list[SpanRow]:
+    """The spans outside this one that had not ended when it began, by their start."""
+    within = {last.span_id}
+    for span in spans:
+        if span.parent_id in within:
+            within.add(span.span_id)
+    began = min(last.start_time + _CLOCK_SLACK, last.end_time)
+    others = (span for span in spans if span.span_id not in within and span.end_time > began)
+    return sorted(others, key=lambda span: span.start_time)
+
+
+def _first_side(values: list[Json]) -> Json:
+    return next((value for value in values if value is not None), None)
+
+
+def _path_to(last: SpanRow, spans: Sequence[SpanRow]) -> list[SpanRow]:
+    """From the root down."""
+    path = [last]
+    for span in reversed(spans):
+        if span.span_id == path[-1].parent_id:
+            path.append(span)
+    return path[::-1]
+
+
+def _first_error(spans: Sequence[SpanRow]) -> str | None:
+    failed = [span for span in spans if span.status == "ERROR"]
+    for span in failed:
+        if span.status_message:
+            return span.status_message
+        for event in decode(span.events):
+            said = (event["attributes"].get(f"exception.{part}") for part in ("type", "message"))
+            if text := ": ".join(map(str, filter(None, said))):
+                return storable(text)
+    return f"The span {failed[0].name!r} failed." if failed else None
+
+
+def _side(side: str, attributes: dict[str, Json], events: list[dict[str, Json]]) -> Json:
+    """Messages come first, since a model call's plain value is the whole body of its request."""
+    for event in events:
+        if event["name"].startswith("gen_ai."):
+            attributes = event["attributes"] | attributes
+    messages = messages_of(side, attributes)
+    if attributes.get(KIND) in (None, "LLM") or f"{side}.value" not in attributes:
+        messages = messages or _in_events(side, events)
+        if messages:
+            return _strict(messages if side == "input" else _reply(messages), None)
+    if (value := attributes.get(f"{side}.value")) not in (None, HIDDEN):
+        is_json = attributes.get(f"{side}.mime_type") == "application/json"
+        return _strict(parsed(value), value) if is_json else value
+    for key in _JSON_VALUES[side]:
+        if isinstance(value := parsed(attributes.get(key)), list | dict):
+            return _strict(value, attributes[key])
+        if value is not None:
+            return attributes[key]
+    return None
+
+
+def _strict(value: Json, otherwise: Json) -> Json:
+    """JSON within an attribute may hold NaN, or nest without end."""
+    try:
+        return to_json(value, "attribute")
+    except DataError:
+        return otherwise
+
+
+def _in_events(side: str, events: list[dict[str, Json]]) -> list[Json]:
+    """The messages, where each is an event of the span."""
+    messages = []
+    for event in events:
+        fields = event["attributes"]
+        if side == "input" and (found := _MESSAGE_EVENT.fullmatch(event["name"])):
+            messages.append({"role": found[1], "content": fields.get("content")})
+        elif side == "output" and event["name"] == "gen_ai.choice":
+            messages.append({"role": "assistant", "content": fields.get("message")})
+    return messages if any(map(has_content, messages)) else []
+
+
+def _reply(messages: list[Json]) -> Json:
+    """The text alone, if that is all there is, so that it compares with an expected answer."""
+    match messages:
+        case [{"tool_calls": _}]:
+            pass
+        case [{"content": str(text)}]:
+            return text
+        case [{"parts": [*parts]}] if parts and None not in (texts := [*map(_text_of, parts)]):
+            return "".join(filter(None, texts))
+    return messages
+
+
+def _text_of(part: Json) -> str | None:
+    match part:
+        case {"type": "reasoning" | "thinking"}:
+            return ""
+        case {"text": str(text)} | {"type": "text", "content": str(text)}:
+            return text
+    return None
+
+
+def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
+    """The row is the same in whatever order the spans arrived."""
+    spans = in_tree_order(sorted(unordered, key=lambda span: span.span_id))
+    attributes = {span.span_id: decode(span.attributes) for span in spans}
+    exchange = exchange_of(spans, attributes)
+    # Of the services that a request passes through, often only one names a project.
+    projects = (span.project for span in spans if span.project not in (None, DEFAULT_PROJECT))
+    sessions = (each[key] for each in attributes.values() for key in _SESSION if each.get(key))
+    hashes = {each for found in attributes.values() for each in _hashes(found)}
+    for resource in {span.resource for span in spans if span.resource}:
+        hashes.update(_resource_hashes(resource))
+    start = min((span.start_time for span in spans if span.start_time), default=0)
+    spending = spending_of(model_calls(spans), {})
+    return TraceRow(
+        trace_id=spans[0].trace_id,
+        project=next(projects, None) or DEFAULT_PROJECT,
+        start_time=start,
+        end_time=max(start, *(span.end_time for span in spans)),
+        span_count=len(spans),
+        model_calls=spending.model_calls,
+        input_tokens=spending.input_tokens,
+        output_tokens=spending.output_tokens,
+        cost=spending.cost,
+        session_id=storable(str(next(sessions, ""))) or None,
+        name=spans[0].name,
+        error=exchange.error,
+        attribute_hashes=" ".join(sorted(hashes)),
+        input=encode(exchange.input),
+        output=encode(exchange.output),
+    )
+
+
+def _hashes(attributes: dict[str, Json]) -> Iterator[str]:
+    """A list is also found by an item, and OpenInference's `metadata` by `metadata.KEY`."""
+    for key, value in attributes.items():
+        yield attribute_hash(key, value)
+        if type(value) is list:
+            yield from (attribute_hash(key, item) for item in value)
+    if isinstance(metadata := parsed(attributes.get("metadata")), dict):
+        yield from _hashes({f"metadata.{key}": value for key, value in metadata.items()})
+
+
+@functools.lru_cache(maxsize=64)
+def _resource_hashes(resource: str) -> frozenset[str]:
+    return frozenset(_hashes(decode(resource)))
