@@ -12,8 +12,8 @@ else:
 
     def __getattr__(name):
         # Loading waits for the first use, which keeps `import evalbook` and `--help` quick.
-        if name == "evaluators":
-            return importlib.import_module("evalbook.evaluators")
+        if name in ("evaluators", "words"):
+            return importlib.import_module(f"evalbook.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("evalbook")
         if name == "__all__" or not name.startswith("_"):
