@@ -207,6 +207,13 @@ def test_what_cannot_be_read_is_named_once_and_needs_vouching_for(named, log):
     index.close()
 
 
+def test_an_open_file_cannot_be_read_without_using_it_up(log):
+    Path("prompt.txt").write_text("old")
+    with Path("prompt.txt").open() as file:
+        run(numbers(1), eb.cached(lambda input: file.read()), logger=log)
+    assert "whether file has changed" in log.warnings[0]
+
+
 def test_the_flag_allows_a_changed_task_to_reuse(cli, home):
     (home / "words.csv").write_text("input\na\n")
     command = ["run", "--dataset", "words.csv", "--name", "it"]

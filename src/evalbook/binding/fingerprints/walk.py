@@ -296,7 +296,7 @@ class Walk:
             self._note(place, "instance")
         else:
             self._note(_in_library(place, "object"), f"{package}.{kind.__name__}")
-            if attributes is None or (not attributes and is_native(kind)):
+            if attributes is None or is_native(kind):
                 self._opaque(place, value)
             is_standard = package in sys.stdlib_module_names
             place = _in_library(place, "attribute", is_portable=not is_standard)
