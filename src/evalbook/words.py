@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from evalbook.records import Usage
 from evalbook.values import Json, described, encode, printable
@@ -31,11 +32,29 @@ def name(value: Json) -> str:
 
 
 def directed(metric: str, direction: str) -> str:
-    return name(metric) + " (lower is better)" * (direction == "minimize")
+    return f"{name(metric)} (lower is better)" if direction == "minimize" else name(metric)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(phrases: Iterable[str], most: int = 5) -> str:
+    """As "a, b and 3 more". For quotes, pass `map(repr, names)`."""
+    phrases = list(phrases)
+    shown = ", ".join(phrases[:most])
+    return f"{shown} and {len(phrases) - most:,} more" if len(phrases) > most else shown
+
+
+def first_few(phrases: Iterable[str], most: int = 5) -> str:
+    """As "a, b, …", where the count is told elsewhere."""
+    phrases = list(phrases)
+    return ", ".join([*phrases[:most], "…"] if len(phrases) > most else phrases)
+
+
+def tallies(counts: dict[str, int]) -> list[str]:
+    """As "3 failed", for each count that is not 0."""
+    return [f"{number:,} {what}" for what, number in counts.items() if number]
 
 
 def number(value: float | None, more: int = 0) -> str:
