@@ -18,7 +18,7 @@ _COMMANDS = {
     "evaluate": ("running", "Score an experiment's stored outputs."),
     "sweep": ("sweeps", "Run the variants of a grid, and rank them."),
     "compare": ("comparing", "Say whether a candidate is better or worse than a baseline."),
-    "rank": ("sweeps", "Say which of several experiments could be the best."),
+    "rank": ("comparing", "Say which of several experiments could be the best."),
     "check": ("comparing", "Exit with 1 unless an experiment meets its limits."),
     "trace": ("traces", "Print a run's trace."),
     "datasets": ("datasets", "Import and manage datasets."),

@@ -1,15 +1,16 @@
-"""`evalbook compare` and `check`."""
+"""`evalbook compare`, `check` and `rank`."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from evalbook.api import comparing
+from evalbook.api import comparing, ranking
 from evalbook.cli.common import (
     Command,
     client_option,
@@ -21,12 +22,24 @@ from evalbook.cli.common import (
     show_json,
 )
 from evalbook.cli.loading import load, load_evaluators
-from evalbook.cli.result_files import experiments_named, flags_in_errors, reading_options
+from evalbook.cli.result_files import (
+    experiments_named,
+    flags_in_errors,
+    reading_options,
+    with_files_read,
+)
 from evalbook.errors import UsageError
 from evalbook.report.comparison import show_comparison, show_conditions, show_warnings
 from evalbook.report.comparison_words import doubts
 from evalbook.report.junit import junit_xml
-from evalbook.report.markdown import comparison_markdown, conditions_markdown, warnings_markdown
+from evalbook.report.markdown import (
+    comparison_markdown,
+    conditions_markdown,
+    escaped,
+    warnings_markdown,
+)
+from evalbook.report.ranking import cheapest_line
+from evalbook.report.terminal import text
 
 
 def _limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
@@ -101,6 +114,9 @@ summary_option = click.option(
     metavar="FILE.py:NAME",
     callback=_evaluators,
     help="Its result is a metric, worked out from the stored outputs. May repeat.",
+)
+alpha_option = click.option(
+    "--alpha", default=0.05, show_default=True, help="How often the best may be ruled out."
 )
 _comparison_options = options(
     click.option(
@@ -219,6 +235,49 @@ def check(
             show("", show_comparison(comparison))
     if checked.reasons:
         raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.argument("experiments", nargs=-1, required=True, metavar="SWEEP | EXPERIMENT EXPERIMENT...")
+@click.option("--metric", metavar="NAME", help="What to rank on. [default: the only metric]")
+@click.option("--margin", type=float, help="Also name the cheapest that loses at most this.")
+@summary_option
+@key_option("--by", "Also rank each slice.")
+@cluster_option
+@alpha_option
+@html_option
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment.")
+@json_option
+@client_option
+@reading_options
+def rank(
+    experiments: tuple[str, ...],
+    margin: float | None,
+    html: Path | None,
+    markdown: bool,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Say which variants of a sweep, or which of several experiments, could be the best."""
+    require_one_format(as_json, markdown)
+    named = experiments if experiments[1:] else experiments[0]
+    with flags_in_errors():
+        read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
+        found = ranking.rank(read or named, **arguments)
+    if html:
+        from evalbook.report.html.documents import ranking_report
+
+        write_file(html, ranking_report(found))
+        say(f"Wrote {html}.")
+    if as_json:
+        cheapest = {} if margin is None else {"cheapest": found.cheapest(margin)}
+        show_json(found.to_dict() | cheapest)
+        return
+    lines = [] if margin is None else [cheapest_line(found, margin)]
+    if markdown:
+        show_document("\n".join([found.to_markdown(), *(f"{escaped(each)}\n" for each in lines)]))
+    else:
+        show(found, *map(text, lines))
 
 
 def require_one_format(as_json: bool, markdown: bool) -> None:

@@ -1,41 +1,22 @@
-"""`evalbook sweep` and `rank`."""
+"""`evalbook sweep`."""
 
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
-from evalbook.api import ranking, sweeps
+from evalbook.api import sweeps
 from evalbook.api.launch_sweep import SweepEnding
 from evalbook.cli.common import (
     assignments,
-    client_option,
-    json_option,
-    say,
     show,
-    show_document,
     show_json,
 )
 from evalbook.cli.comparing import (
-    cluster_option,
-    html_option,
-    key_option,
-    require_one_format,
-    summary_option,
-    write_file,
+    alpha_option,
 )
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.loading import Written, read_value
-from evalbook.cli.result_files import flags_in_errors, reading_options, with_files_read
 from evalbook.cli.running import call_new_run, engine_options, new_run_options
-from evalbook.report.markdown import escaped
-from evalbook.report.ranking import cheapest_line
-from evalbook.report.terminal import text
-
-_alpha_option = click.option(
-    "--alpha", default=0.05, show_default=True, help="How often the best may be ruled out."
-)
 
 
 def _grid(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
@@ -72,7 +53,7 @@ def _grid(context: click.Context, option: click.Parameter, given: tuple[str, ...
 )
 @click.option("--no-race", is_flag=True, help="Resume a race, and finish every variant.")
 @click.option("--margin", type=float, help="Drop only what loses by more, and name the cheapest.")
-@_alpha_option
+@alpha_option
 @click.option("--resume", is_flag=True, help="Finish the newest sweep of this name.")
 @click.option("--allow-changed", is_flag=True, help="Resume although the code has changed.")
 @engine_options
@@ -92,46 +73,3 @@ def sweep(race: str | None, no_race: bool, as_json: bool, **arguments: Any) -> N
         show(*ending.shown())
     if ending.has_errors:
         raise click.exceptions.Exit(1)
-
-
-@click.command()
-@click.argument("experiments", nargs=-1, required=True, metavar="SWEEP | EXPERIMENT EXPERIMENT...")
-@click.option("--metric", metavar="NAME", help="What to rank on. [default: the only metric]")
-@click.option("--margin", type=float, help="Also name the cheapest that loses at most this.")
-@summary_option
-@key_option("--by", "Also rank each slice.")
-@cluster_option
-@_alpha_option
-@html_option
-@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment.")
-@json_option
-@client_option
-@reading_options
-def rank(
-    experiments: tuple[str, ...],
-    margin: float | None,
-    html: Path | None,
-    markdown: bool,
-    as_json: bool,
-    **arguments: Any,
-) -> None:
-    """Say which variants of a sweep, or which of several experiments, could be the best."""
-    require_one_format(as_json, markdown)
-    named = experiments if experiments[1:] else experiments[0]
-    with flags_in_errors():
-        read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
-        found = ranking.rank(read or named, **arguments)
-    if html:
-        from evalbook.report.html.documents import ranking_report
-
-        write_file(html, ranking_report(found))
-        say(f"Wrote {html}.")
-    if as_json:
-        cheapest = {} if margin is None else {"cheapest": found.cheapest(margin)}
-        show_json(found.to_dict() | cheapest)
-        return
-    lines = [] if margin is None else [cheapest_line(found, margin)]
-    if markdown:
-        show_document("\n".join([found.to_markdown(), *(f"{escaped(each)}\n" for each in lines)]))
-    else:
-        show(found, *map(text, lines))
