@@ -123,7 +123,7 @@ def with_tools(*tools):
         (functools.partial(flexible), functools.partial(flexible, llm=sys.stdout), "llm"),
         (Agent(), Agent(temperature=0.7), "self.temperature"),
         (Agent(to=SimpleNamespace()), Agent(to=SimpleNamespace(k=5)), "self.to.k"),
-        (with_tools(double), with_tools(double, correct), "tools, item 2"),
+        (with_tools(double), with_tools(double, correct), r"tools\[1\]"),
     ],
 )
 def test_a_resume_notices_a_setting_that_came_or_went(plain, extended, name):
