@@ -18,8 +18,8 @@ from evalbook.api.client import (
 )
 from evalbook.errors import DataError, NotFoundError, UsageError, suggest
 from evalbook.files.formats import SUFFIXES, read_path
-from evalbook.importers.runs import RunOptions, SeveralSystems
-from evalbook.importers.storing import Labels, store_import
+from evalbook.importers.runs import ResultOptions, SeveralSystems
+from evalbook.importers.storing import Details, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
 from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord
 from evalbook.store.protocol import Store
@@ -98,8 +98,8 @@ def file_reader(metrics: Collection[object] = ()) -> FileReader:
 
     @functools.cache
     def read(path: str, system: str | None, name: str) -> Found:
-        options, scratch = RunOptions(system=system, wanted_metrics=wanted), ScratchClient()
-        return Found(scratch, store_import(scratch, path, options, Labels(name=name)), name)
+        options, scratch = ResultOptions(system=system, wanted_metrics=wanted), ScratchClient()
+        return Found(scratch, store_import(scratch, path, options, Details(name=name)), name)
 
     return read
 

@@ -15,8 +15,8 @@ from evalbook.binding.steps import Evaluators, evaluator_steps, summary_steps
 from evalbook.engine.options import CacheMode, Log, Options
 from evalbook.engine.plans import Plan, plan_scoring
 from evalbook.files.options import Source, SourceOptions, read_names
-from evalbook.importers.runs import RunOptions
-from evalbook.importers.storing import Labels, store_import
+from evalbook.importers.runs import ResultOptions
+from evalbook.importers.storing import Details, store_import
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.tracing.prices import Prices
 
@@ -143,7 +143,7 @@ def import_experiment(
         sheet=sheet,
         records_key=records_key,
     )
-    reading = RunOptions(
+    reading = ResultOptions(
         output_key=output_key,
         score_keys=score_keys,
         input_keys=input_keys,
@@ -158,7 +158,7 @@ def import_experiment(
         file=file,
         evaluators=[step.name for step in (*scorers, *summarisers)],
     )
-    labels = Labels(
+    labels = Details(
         name=None if name is None else read_name(name, "experiment"),
         description=None if experiment_description is None else str(experiment_description),
         params=read_params(params),

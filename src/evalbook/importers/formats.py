@@ -16,10 +16,10 @@ from evalbook.files.reading import Unreadable, log, read_text
 from evalbook.importers import inspect_logs, lm_eval, promptfoo
 from evalbook.importers.runs import (
     About,
+    ImportedCall,
     ImportedRun,
     ImportedRuns,
-    RunOptions,
-    Step,
+    ResultOptions,
     no_such_system,
 )
 from evalbook.importers.tables import exported_runs, is_export, plain_rows, table_runs
@@ -41,7 +41,7 @@ _WAYS_ROUND = {
 _WHAT_IS_READ = "Have the instrumentor record content, or set output.value on the request's span."
 
 
-def read_runs(source: Any, options: RunOptions) -> tuple[About, ImportedRuns]:
+def read_runs(source: Any, options: ResultOptions) -> tuple[About, ImportedRuns]:
     """The first is complete once the second has been read to its end."""
     if isinstance(source, str | os.PathLike):
         about = About(os.fspath(source), Path(source).stem)
@@ -51,7 +51,7 @@ def read_runs(source: Any, options: RunOptions) -> tuple[About, ImportedRuns]:
     return about, runs if options.system is None else _of_system(runs, options.system)
 
 
-def _runs(source: Any, options: RunOptions, about: About) -> ImportedRuns:
+def _runs(source: Any, options: ResultOptions, about: About) -> ImportedRuns:
     path = read_path(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_file() and (runs := _whole_log(path, options, about)):
         yield from runs
@@ -87,7 +87,7 @@ def _runs(source: Any, options: RunOptions, about: About) -> ImportedRuns:
             yield from table_runs(rows, options, about, tabular=tabular)
 
 
-def _whole_log(path: Path, options: RunOptions, about: About) -> ImportedRuns | None:
+def _whole_log(path: Path, options: ResultOptions, about: About) -> ImportedRuns | None:
     """The runs of a log that is one archive or one JSON object."""
 
     def refuse_options(source: str, *allowed: str) -> None:
@@ -146,7 +146,7 @@ def _of_system(runs: ImportedRuns, wanted: str) -> ImportedRuns:
 
 
 def trace_runs(
-    rows: Iterable[tuple[str, object]], options: RunOptions, about: About
+    rows: Iterable[tuple[str, object]], options: ResultOptions, about: About
 ) -> ImportedRuns:
     """A trace that is given twice is one run. One whose outcome is unknown is a missing run."""
     options.refuse_columns("traces")
@@ -182,7 +182,7 @@ def _run(trace: Trace, about: About) -> ImportedRun:
         input=example.input,
         metadata=example.metadata,
         output=trace.output,
-        step=Step(
+        step=ImportedCall(
             error=trace.error,
             start_time=from_datetime(trace.start_time),
             latency=(trace.end_time - trace.start_time).total_seconds(),

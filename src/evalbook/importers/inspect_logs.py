@@ -14,7 +14,14 @@ from msgspec import Struct, field
 from evalbook.datasets.ids import read_id
 from evalbook.files.reading import Unreadable, quoted
 from evalbook.importers.logs import Amount, Count, filled, microseconds, open_archive, shaped
-from evalbook.importers.runs import About, ImportedRun, ImportedRuns, ImportedScore, Step, text_of
+from evalbook.importers.runs import (
+    About,
+    ImportedCall,
+    ImportedRun,
+    ImportedRuns,
+    ImportedScore,
+    text_of,
+)
 from evalbook.values import Json
 
 _TOOL = "Inspect"
@@ -299,7 +306,7 @@ def _run(place: str, sample: _Sample, scores: list[ImportedScore], names: _Names
     )
     scoring = sample.events[len(solving) :]
     step, given = _step(sample, solving, scoring, place), sample.scores or {}
-    failure = Step()
+    failure = ImportedCall()
     if error := sample.error:
         # Inspect marks the whole sample, also where only a scorer failed.
         in_scorer = scoring and not any(each.event == "error" for each in solving)
@@ -326,7 +333,9 @@ def _run(place: str, sample: _Sample, scores: list[ImportedScore], names: _Names
     )
 
 
-def _step(sample: _Sample, solving: list[_Event], scoring: list[_Event], place: str) -> Step:
+def _step(
+    sample: _Sample, solving: list[_Event], scoring: list[_Event], place: str
+) -> ImportedCall:
     """A sample's usage includes that of the models that graded it, which is taken off."""
     calls = [each.output for each in scoring if each.event == "model" and each.cache != "read"]
     grading = [
@@ -338,7 +347,7 @@ def _step(sample: _Sample, solving: list[_Event], scoring: list[_Event], place: 
     cost = None
     if spent and not is_replayed and all(each.total_cost is not None for _, each in signed):
         cost = max(0.0, sum(sign * (each.total_cost or 0) for sign, each in signed))
-    return Step(
+    return ImportedCall(
         start_time=microseconds(sample.started_at),
         latency=None if is_replayed else sample.total_time,
         input_tokens=max(0, sum(sign * each.all_input for sign, each in signed)),

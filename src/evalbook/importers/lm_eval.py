@@ -12,7 +12,7 @@ from evalbook.errors import DataError
 from evalbook.files.json_files import only_object
 from evalbook.files.reading import Unreadable, faults_of, log
 from evalbook.importers.logs import filled, shaped
-from evalbook.importers.runs import About, ImportedRun, ImportedRuns, ImportedScore, Scale
+from evalbook.importers.runs import About, ImportedMetric, ImportedRun, ImportedRuns, ImportedScore
 from evalbook.values import Json
 
 _TOOL = "lm-evaluation-harness"
@@ -132,7 +132,7 @@ def _metrics(
     names = {key: ",".join(key) if has_filters else key[0] for key in kept}
     for key, name in names.items():
         is_minimised = results.higher_is_better.get(task, {}).get(key[0]) is False
-        about.metrics[name] = Scale(direction="minimize" if is_minimised else "maximize")
+        about.metrics[name] = ImportedMetric(direction="minimize" if is_minimised else "maximize")
         if isinstance(mean := results.results.get(task, {}).get(",".join(key)), int | float):
             about.stated_means[name] = mean
     return names

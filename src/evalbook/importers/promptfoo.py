@@ -13,11 +13,11 @@ from evalbook.files.reading import Unreadable
 from evalbook.importers.logs import Amount, Count, filled, shaped, without_secrets
 from evalbook.importers.runs import (
     About,
+    ImportedCall,
     ImportedRun,
     ImportedRuns,
     ImportedScore,
     SeveralSystems,
-    Step,
     no_such_system,
     text_of,
 )
@@ -257,10 +257,10 @@ def _describe(first: _Result, system: str, whole: _Document, about: About) -> No
                 about.stated_means[_metric(name)] = score / weight
 
 
-def _step(result: _Result) -> Step:
+def _step(result: _Result) -> ImportedCall:
     response = result.response or _Response()
     tokens = response.token_usage or _Tokens()
-    step = Step(input_tokens=tokens.prompt or 0, output_tokens=tokens.completion or 0)
+    step = ImportedCall(input_tokens=tokens.prompt or 0, output_tokens=tokens.completion or 0)
     # `error` also holds why an assertion failed.
     is_ungraded = result.error and result.grading_result is None
     if result.failure_reason == _FAILED_WITH_ERROR or response.error or is_ungraded:
@@ -323,7 +323,9 @@ def _is_in_set(part: _Grading, grading: _Grading) -> bool:
 
 
 def _ungraded(name: str, failed: _Grading) -> ImportedScore:
-    return ImportedScore(name, step=Step(f"promptfoo's grader failed: {text_of(failed.reason)}"))
+    return ImportedScore(
+        name, step=ImportedCall(f"promptfoo's grader failed: {text_of(failed.reason)}")
+    )
 
 
 def _metric(name: str) -> str:

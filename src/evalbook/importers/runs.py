@@ -30,7 +30,7 @@ _MAX_AMOUNT = 1e9
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RunOptions:
+class ResultOptions:
     output_key: str | None = None
     score_keys: Sequence[str] | None = None
     input_keys: Sequence[str] | None = None
@@ -91,7 +91,7 @@ class RunOptions:
 
 
 @dataclass(slots=True)
-class Step:
+class ImportedCall:
     """What a source says of one call of a task or scorer. `None` stands for unknown."""
 
     error: str | None = None
@@ -115,7 +115,7 @@ class ImportedScore:
     label: str | None = None
     explanation: str | None = None
     metadata: dict[str, Json] | None = None
-    step: Step | None = None
+    step: ImportedCall | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -136,14 +136,14 @@ class ImportedRun:
     system: str | None = None
     """The runs of one example must agree on it."""
     output: Json = None
-    step: Step = field(default_factory=Step)
+    step: ImportedCall = field(default_factory=ImportedCall)
     scores: list[ImportedScore] = field(default_factory=list)
     spans: Sequence[SpanRow] = ()
     """Stored as a trace of the run's own, so that the experiment outlives the originals."""
 
 
 @dataclass(frozen=True, slots=True)
-class Scale:
+class ImportedMetric:
     """What a source says of one metric."""
 
     kind: str = "CODE"
@@ -161,7 +161,7 @@ class About:
     params: dict[str, Json] = field(default_factory=dict)
     metadata: dict[str, Json] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
-    metrics: dict[str, Scale] = field(default_factory=dict)
+    metrics: dict[str, ImportedMetric] = field(default_factory=dict)
     """A metric that is left out has the usual scale."""
     stated_means: dict[str, float] = field(default_factory=dict)
     planned_runs: int = 0

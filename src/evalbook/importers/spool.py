@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, Unreadable, log, quoted
-from evalbook.importers.runs import ImportedRun, ImportedScore, SeveralSystems, Step
+from evalbook.importers.runs import ImportedCall, ImportedRun, ImportedScore, SeveralSystems
 from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.rows.results import SpanRow
 from evalbook.values import Json, canonical, decode, encode
@@ -57,7 +57,7 @@ class PlacedRun(NamedTuple):
     repetition: int
     example_id: str
     output: str
-    step: Step
+    step: ImportedCall
     scores: list[ImportedScore]
     spans: Sequence[SpanRow]
 

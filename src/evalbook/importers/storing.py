@@ -18,7 +18,14 @@ from evalbook.binding.evaluator import read_metric_name
 from evalbook.errors import EvalbookError, UsageError, no_room, suggest
 from evalbook.files.reading import faults_of, find_column, log
 from evalbook.importers.formats import read_runs
-from evalbook.importers.runs import About, ImportedRun, ImportedScore, RunOptions, Scale, Step
+from evalbook.importers.runs import (
+    About,
+    ImportedCall,
+    ImportedMetric,
+    ImportedRun,
+    ImportedScore,
+    ResultOptions,
+)
 from evalbook.importers.spool import PlacedRun, RunSpool
 from evalbook.records import ExperimentStatus
 from evalbook.rows.clock import SECOND, now
@@ -42,7 +49,7 @@ _RUNS_PER_BATCH = 2000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Labels:
+class Details:
     """What the caller says of the experiment. It comes before what the source says."""
 
     name: str | None = None
@@ -55,8 +62,8 @@ class Labels:
 def store_import(
     client: Client,
     source: Any,
-    options: RunOptions,
-    labels: Labels,
+    options: ResultOptions,
+    details: Details,
     selection: Selection | None = None,
     accept: Callable[[ExperimentRecord], object] | None = None,
 ) -> ExperimentRecord:
@@ -70,14 +77,14 @@ def store_import(
         about = _read(spool, source, options, store, selection, held)
         if about.planned_runs > spool.run_count:  # The gap explains why the means differ.
             about.disputes.clear()
-        evaluators = _evaluators(spool, about, labels)
+        evaluators = _evaluators(spool, about, details)
         if selection is None:
             earlier = {row.id for row in store.datasets()}
             version = store.put_version(VersionDraft(None), spool.examples())
             selection = Selection(version.dataset_id, version.id)
             if version.dataset_id not in earlier:
                 undo.callback(_discard_dataset, store, version.dataset_id)
-        record = _record(spool, about, labels, selection, evaluators)
+        record = _record(spool, about, details, selection, evaluators)
         undo.callback(_discard_experiment, store, record.id)
         record = _write(store, record, spool, about)
         if accept:
@@ -90,7 +97,7 @@ def store_import(
 def _read(
     spool: RunSpool,
     source: Any,
-    options: RunOptions,
+    options: ResultOptions,
     store: Store,
     selection: Selection | None,
     held: set[Attachment],
@@ -117,9 +124,11 @@ def _read(
     return about
 
 
-def _evaluators(spool: RunSpool, about: About, labels: Labels) -> dict[str, EvaluatorRecord]:
-    scales = about.metrics | {name: Scale() for name in spool.metrics if name not in about.metrics}
-    for name in (find_column(each, scales) or each for each in labels.minimize):
+def _evaluators(spool: RunSpool, about: About, details: Details) -> dict[str, EvaluatorRecord]:
+    scales = about.metrics | {
+        name: ImportedMetric() for name in spool.metrics if name not in about.metrics
+    }
+    for name in (find_column(each, scales) or each for each in details.minimize):
         if name not in scales:
             raise UsageError(
                 f"minimize= names {name!r}, which is no score. {suggest(name, scales)}"
@@ -137,7 +146,7 @@ def _evaluators(spool: RunSpool, about: About, labels: Labels) -> dict[str, Eval
 def _record(
     spool: RunSpool,
     about: About,
-    labels: Labels,
+    details: Details,
     selection: Selection,
     evaluators: dict[str, EvaluatorRecord],
 ) -> ExperimentRecord:
@@ -145,16 +154,16 @@ def _record(
     due = max(about.planned_runs, spool.run_count + lacking)
     return ExperimentRecord(
         id=(experiment_id := new_id()),
-        name=storable(labels.name or about.name),
-        description=labels.description,
-        metadata=about.metadata | labels.metadata,
+        name=storable(details.name or about.name),
+        description=details.description,
+        metadata=about.metadata | details.metadata,
         project_name=project_of(experiment_id),
         created_at=now(),
         selection=selection,
         example_count=spool.example_count,
         repetitions=spool.repetitions,
         task=Code("import"),
-        params=about.params | labels.params,
+        params=about.params | details.params,
         models=about.models,
         imported=Imported(due),
         evaluators=evaluators,
@@ -207,8 +216,8 @@ def _add(batch: Batch, run: PlacedRun, record: ExperimentRecord, about: About) -
     )
     for score in run.scores:
         if (dispute := about.disputes.get(score.name)) and (score.score is not None or score.label):
-            score = ImportedScore(score.name, step=Step(dispute))
-        name, scoring = storable(score.name), score.step or Step()
+            score = ImportedScore(score.name, step=ImportedCall(dispute))
+        name, scoring = storable(score.name), score.step or ImportedCall()
         batch.evaluations.append(
             EvaluationRow(
                 *key,
@@ -236,12 +245,12 @@ def _add(batch: Batch, run: PlacedRun, record: ExperimentRecord, about: About) -
     return sum(map(len, texts)) + sum(len(span.attributes) for span in run.spans)
 
 
-def _times(step: Step, default: int) -> tuple[int, int]:
+def _times(step: ImportedCall, default: int) -> tuple[int, int]:
     start = default if step.start_time is None else step.start_time
     return start, start + round((step.latency or 0) * SECOND)
 
 
-def _calls(step: Step) -> tuple[int, int, int]:
+def _calls(step: ImportedCall) -> tuple[int, int, int]:
     """A cost counts as known only where a model was called."""
     was_called = bool(step.input_tokens or step.output_tokens or step.cost or step.is_free)
     return step.model_calls or int(was_called), step.input_tokens, step.output_tokens

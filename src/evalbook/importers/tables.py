@@ -13,13 +13,13 @@ from evalbook.files.json_files import EXAMPLE_FIELDS, JSON_CELLS, decode_cell, r
 from evalbook.files.reading import Unreadable, find_column, fold, log, quoted, require_column
 from evalbook.importers.runs import (
     About,
+    ImportedCall,
+    ImportedMetric,
     ImportedRun,
     ImportedRuns,
     ImportedScore,
     Numbers,
-    RunOptions,
-    Scale,
-    Step,
+    ResultOptions,
     read_error,
     read_repetition,
     text_of,
@@ -80,7 +80,7 @@ class Columns:
         )
 
 
-def choose_columns(names: Sequence[str], options: RunOptions) -> Columns:
+def choose_columns(names: Sequence[str], options: ResultOptions) -> Columns:
     """A row of JSON may lack a column that the caller named, unless that identifies it."""
     for key in (*(options.input_keys or ()), *filter(None, [options.id_key])):
         require_column(key, names)
@@ -162,7 +162,11 @@ def plain_rows(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, dict[str,
 
 
 def table_runs(
-    rows: Iterable[tuple[str, dict[str, Json]]], options: RunOptions, about: About, *, tabular: bool
+    rows: Iterable[tuple[str, dict[str, Json]]],
+    options: ResultOptions,
+    about: About,
+    *,
+    tabular: bool,
 ) -> ImportedRuns:
     """The rows of a `tabular` source all have the same columns."""
     seen: dict[str, None] = {}
@@ -176,7 +180,7 @@ def table_runs(
         columns, is_first = choose_columns(names, options), not seen
         seen.update(dict.fromkeys(names))
         outputs.extend({columns.output} - {None, *outputs})
-        about.metrics |= dict.fromkeys(columns.scores.values(), Scale())
+        about.metrics |= dict.fromkeys(columns.scores.values(), ImportedMetric())
         if is_first and tabular:
             _require_columns(seen, bool(outputs), options, about)
         if is_first:
@@ -202,7 +206,7 @@ def _run(place: str, row: dict[str, Json], columns: Columns, numbers: Numbers) -
     def cell(column: str | None) -> Json:
         return row.get(column) if column else None
 
-    step = Step(read_error(cell(columns.error)))
+    step = ImportedCall(read_error(cell(columns.error)))
     if columns.latency:
         step.latency = numbers.seconds(columns.latency, cell(columns.latency))
     if columns.cost:
@@ -248,7 +252,7 @@ def _require_example(run: ImportedRun, row: dict[str, Json], columns: Columns) -
         )
 
 
-def _beside_examples(row: dict[str, Json], options: RunOptions) -> dict[str, Json]:
+def _beside_examples(row: dict[str, Json], options: ResultOptions) -> dict[str, Json]:
     """In a dataset's export, `output` is the expected value, and results are added columns."""
     if not all(name in row for name in EXAMPLE_FIELDS):
         return row
@@ -262,7 +266,7 @@ def _beside_examples(row: dict[str, Json], options: RunOptions) -> dict[str, Jso
 
 
 def _require_columns(
-    seen: Mapping[str, None], has_output: bool, options: RunOptions, about: About
+    seen: Mapping[str, None], has_output: bool, options: ResultOptions, about: About
 ) -> None:
     for key in options.keys:
         require_column(key, seen)
@@ -299,7 +303,7 @@ def is_export(columns: Collection[str]) -> bool:
 
 
 def exported_runs(
-    rows: Iterable[tuple[str, dict[str, Json]]], options: RunOptions, about: About
+    rows: Iterable[tuple[str, dict[str, Json]]], options: ResultOptions, about: About
 ) -> ImportedRuns:
     """`score_keys` may name columns that were added to the export."""
     options.refuse_columns("an experiment's export", but=["score_keys"])
@@ -358,22 +362,22 @@ def _scores(row: dict[str, Json], about: About, numbers: Numbers) -> list[Import
     return scores
 
 
-def _scale(row: dict[str, Json], name: str) -> Scale:
+def _scale(row: dict[str, Json], name: str) -> ImportedMetric:
     kind, bounds = row.get(f"{name}.kind"), None
     match decode_cell(f"{name}.bounds", row.get(f"{name}.bounds")):
         case [int() | float() as low, int() | float() as high]:
             bounds = float(low), float(high)
     is_minimised = row.get(f"{name}.direction") == "minimize"
-    return Scale(
+    return ImportedMetric(
         str(kind) if kind in _KINDS else "CODE", "minimize" if is_minimised else "maximize", bounds
     )
 
 
-def _step(row: dict[str, Json], prefix: str, numbers: Numbers) -> Step:
+def _step(row: dict[str, Json], prefix: str, numbers: Numbers) -> ImportedCall:
     def cell(field: str) -> tuple[str, Json]:
         return prefix + field, row.get(prefix + field)
 
-    return Step(
+    return ImportedCall(
         text_of(row.get(f"{prefix}error")),
         text_of(row.get(f"{prefix}traceback")),
         _time(*cell("start_time")),
