@@ -41,6 +41,7 @@ _CALLING_FILES = tuple(
 )
 _LOADS_CODE = re.compile(r"importlib\._bootstrap|zipimport|(linecache|tokenize|tempfile)\.py$")
 _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/")
+_ATTACHMENT_FOLDER = "/evalbook-attachments-"
 _OF_LIBRARIES = ("/etc/", "/usr/", f"{sys.base_prefix}/", os.path.expanduser("~/."))
 _OF_THE_SESSION = re.compile(
     r"_|SHLVL|(OLD)?PWD|PATH|HOME|COLUMNS|LINES|TERM\w*|(SSH|TMUX|XDG|PYTEST|OTEL|EVALBOOK)_\w+"
@@ -241,6 +242,8 @@ def _read(watches: list[Watch], by_user: bool, name: str) -> None:
     path = os.path.abspath(name)
     is_foreign = path.startswith(_OF_LIBRARIES) and not path.startswith(f"{os.getcwd()}/")
     if path.startswith(_OF_THE_MACHINE) or (os.path.isdir(name) and not name.endswith("/")):
+        return
+    if _ATTACHMENT_FOLDER in path:  # An attachment counts by its digest, where it is held.
         return
     if not by_user and (is_foreign or is_installed_file(path) or path.startswith(OWN_FOLDER)):
         return
