@@ -169,7 +169,7 @@ def test_bad_input_is_refused_with_its_cause_and_stores_nothing(http):
         (upload_csv(gzip.compress(b"a\n1\n2,3\n")), 422, "line 3"),
         (upload_csv(gzip.compress(b"b\n1\n")), 422, "no column 'a'"),
         (upload_csv(gzip.compress(b"a\n1\n")[:-4]), 422, "whole gzip"),
-        (upload_csv(gzip.compress(bytes(MAX_BODY_BYTES + 1), 1)), 413, "in parts"),
+        (upload_csv(gzip.compress(bytes(MAX_BODY_BYTES + 1), 1)), 413, "in several requests"),
         (post_run(http, experiment, 9), 404, "no example '9'"),
         (post_run(http, experiment, 0, 2), 422, "more repetitions"),
         (post_run(http, experiment, 0, end_time="2025-01-01T00:00:00Z"), 422, "before start_time"),

@@ -52,18 +52,18 @@ def routes_of(app):
 
 def test_every_route_and_store_call_declares_its_role():
     assert routes_of(create_app(store_of(eb.Client()), None)) == permissions.ROUTES.keys()
-    assert wire.METHODS.keys() == permissions.CALLS.keys()
+    assert wire.METHODS.keys() == permissions.ROLE_FOR_CALL.keys()
     opened = {route.split()[1] for route, role in permissions.ROUTES.items() if role is None}
     assert opened == {"/healthz", "/sign-in", "/sign-out"}
     viewed = {route for route, role in permissions.ROUTES.items() if role == "viewer"}
     assert {each for each in viewed if not each.startswith("GET ")} == {"POST /rpc/calls/{method}"}
-    for name, role in (permissions.ROUTES | permissions.CALLS).items():
+    for name, role in (permissions.ROUTES | permissions.ROLE_FOR_CALL).items():
         assert role == "admin" or not name.lower().startswith(("delete", "clear")), name
 
 
 def test_what_is_not_declared_is_for_admins_only(keys, monkeypatch):
     monkeypatch.delitem(permissions.ROUTES, "GET /v1/datasets")
-    monkeypatch.delitem(permissions.CALLS, "cache_outline")
+    monkeypatch.delitem(permissions.ROLE_FOR_CALL, "cache_outline")
     http = TestClient(create_app(store_of(eb.Client()), None))
     for role, status in [("editor", 403), ("admin", 200)]:
         headers = {"authorization": f"Bearer {keys[role]}", wire.VERSION_HEADER: wire.VERSION}
@@ -105,7 +105,7 @@ def test_every_route_and_store_call_with_no_key_a_revoked_key_and_each_role(keys
         method, path = re.sub(r"{(\w+)}", lambda name: ids.get(name[1], "x"), route).split()
         if role is not None:
             requests.append((role, method, path, {"data": forms.get(route)}))
-    for name, role in permissions.CALLS.items():
+    for name, role in permissions.ROLE_FOR_CALL.items():
         body = {"content": wire.dumps(arguments.get(name, {}))}
         requests.append((role, "POST", f"/rpc/calls/{name}", body))
 

@@ -9,11 +9,10 @@ from fastapi.responses import PlainTextResponse
 
 from evalbook.api.client import ServedClient
 from evalbook.errors import EvalbookError, NotFoundError, StoreError, UsageError
-from evalbook.server import pages, phoenix, rpc
+from evalbook.server import otlp, pages, phoenix, rpc
 from evalbook.server.access import HEALTH_PATH, Access, Guard
 from evalbook.server.limits import BodyLimit
 from evalbook.server.pages import visits
-from evalbook.server.phoenix.collector import ErrorsAsStatus
 from evalbook.store import wire
 from evalbook.store.protocol import Forbidden
 from evalbook.store.sql import SqlStore
@@ -39,12 +38,13 @@ def create_app(store: SqlStore, api_key: str | None) -> FastAPI:
     app.add_exception_handler(EvalbookError, _explain)
     app.add_api_route(HEALTH_PATH, _health, methods=["GET", "HEAD"])
     rpc.install(app, store)
-    phoenix.install(app, store)
+    otlp.install(app, store)
+    phoenix.install(app)
     pages.install(app, store)
     # The last one added is the first to see a request.
     app.add_middleware(BodyLimit)
     app.add_middleware(Guard, access=app.state.access, explain=_refuse)
-    app.add_middleware(ErrorsAsStatus)
+    app.add_middleware(otlp.ErrorsAsStatus)
     return app
 
 

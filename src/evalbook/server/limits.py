@@ -1,10 +1,10 @@
 """Bounds on what a request may hold. Routes get a whole, decompressed body."""
 
+import contextlib
 import json
 import zlib
 from typing import NoReturn
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
@@ -17,9 +17,9 @@ from evalbook.values import Json, has_more_values
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_NESTING = 256
-"""Room for a value of `jsonable.MAX_DEPTH` levels inside a request's own structure."""
+"""Room for a value of `values.MAX_DEPTH` levels inside a request's own structure."""
 
-_WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _FRAMING = (b"content-encoding", b"content-length", b"transfer-encoding")
 
 
@@ -71,7 +71,6 @@ def parse_json(body: bytes | str) -> Json:
 
 
 async def _read_body(request: Request) -> bytes:
-    window_bits = _window_bits(request.headers)
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
         _require_room(int(declared))
@@ -79,26 +78,24 @@ async def _read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         _require_room(len(body))
-    return _decompress(body, window_bits) if window_bits and body else bytes(body)
+    return decompressed(bytes(body), request.headers.get("content-encoding"))
 
 
-def _window_bits(headers: Headers) -> int | None:
-    encoding = headers.get("content-encoding", "identity").strip().lower()
-    if encoding != "identity" and encoding not in _WINDOW_BITS:
+def decompressed(packed: bytes, encoding: str | None, broken: int = 400) -> bytes:
+    """`broken` is the status for data that does not fit its encoding."""
+    encoding = (encoding or "identity").strip().lower()
+    if encoding not in ("identity", "gzip", "deflate"):
         raise HTTPException(415, "That Content-Encoding is unknown. Send gzip, deflate or none.")
-    return _WINDOW_BITS.get(encoding)
-
-
-def _decompress(packed: bytearray, window_bits: int) -> bytes:
-    stream = zlib.decompressobj(window_bits)
-    try:
-        body = stream.decompress(packed, MAX_BODY_BYTES + 1)
-    except zlib.error as error:
-        raise HTTPException(400, f"The body does not fit its Content-Encoding: {error}.") from None
-    _require_room(len(body))
-    if not stream.eof or stream.unused_data:
-        raise HTTPException(400, "The compressed body must be exactly one whole stream.")
-    return body
+    if encoding == "identity" or not packed:
+        return packed
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    with contextlib.suppress(zlib.error):
+        _require_room(len(body := stream.decompress(packed, MAX_BODY_BYTES + 1)))
+        if stream.eof and not stream.unused_data:
+            return body
+    raise HTTPException(
+        broken, f"The data must be one whole {encoding} stream, as its Content-Encoding says."
+    )
 
 
 def _require_room(size: int) -> None:

@@ -1,4 +1,4 @@
-"""The role that each route and each store call needs. What is not listed needs an admin."""
+"""The role that each route needs, and checks of store calls. What is not listed needs an admin."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from evalbook.rows.keys import ADMIN, EDITOR, LABELLER, VIEWER
 from evalbook.rows.results import Batch, EvaluationRow, Spending
 from evalbook.store.callers import Caller, caller
 from evalbook.store.paging import chunks, experiment_by_id, run_pages
-from evalbook.store.protocol import Forbidden, RunQuery, Store
+from evalbook.store.protocol import ROLE_FOR_CALL, Forbidden, RunQuery, Store
 
 ANYONE = None
 
@@ -45,7 +45,7 @@ ROUTES: dict[str, str | None] = {
     "GET /traces": VIEWER,
     "GET /traces/{trace_id}": VIEWER,
     "POST /traces/{trace_id}": EDITOR,
-    # The remote store. Each call also needs its role in `CALLS`.
+    # The remote store. Each call also needs the role that `Store` declares.
     "POST /rpc/calls/{method}": VIEWER,
     "POST /rpc/uploads/{upload}": EDITOR,
     # OTLP.
@@ -73,66 +73,6 @@ ROUTES: dict[str, str | None] = {
     "DELETE /v1/experiments/{experiment_id}": ADMIN,
 }
 
-CALLS: dict[str, str] = {
-    # Datasets.
-    "datasets": VIEWER,
-    "versions": VIEWER,
-    "history": VIEWER,
-    "examples": VIEWER,
-    "outlines": VIEWER,
-    "put_version": EDITOR,
-    "edit_dataset": EDITOR,
-    "discard_dataset": EDITOR,
-    "delete_dataset": ADMIN,
-    # Experiments.
-    "experiments": VIEWER,
-    "add_experiment": EDITOR,
-    "replace_experiment": EDITOR,  # But see `_check_replacement`.
-    "describe_experiment": EDITOR,
-    "tag_experiment": EDITOR,
-    "tag_history": VIEWER,
-    "discard_import": EDITOR,
-    "delete_experiment": ADMIN,
-    # Results.
-    "count_runs": VIEWER,
-    "count_evaluations": VIEWER,
-    "runs": VIEWER,
-    "evaluations": VIEWER,
-    "answers": VIEWER,
-    "key_name": VIEWER,
-    "metrics": VIEWER,
-    "run_columns": VIEWER,
-    "usage_columns": VIEWER,
-    "score_columns": VIEWER,
-    "judgements": VIEWER,
-    "write": LABELLER,  # But see `_check_batch`.
-    "put_judgements": EDITOR,
-    # Traces.
-    "run_of_trace": VIEWER,
-    "spans": VIEWER,
-    "project_names": VIEWER,
-    "projects": VIEWER,
-    "trace_keys": VIEWER,
-    "traces": VIEWER,
-    "add_spans": EDITOR,
-    "delete_traces": ADMIN,
-    # Attachments.
-    "attachment": VIEWER,
-    "missing_attachments": VIEWER,
-    "put_attachment": EDITOR,
-    "drop_unused_attachments": EDITOR,
-    # The cache.
-    "cache_entry": VIEWER,
-    "recent_cache_entries": VIEWER,
-    "cache_outline": VIEWER,
-    "put_cache_entries": EDITOR,
-    "clear_cache": ADMIN,
-    # Keys.
-    "keys": ADMIN,
-    "add_key": ADMIN,
-    "revoke_key": ADMIN,
-}
-
 
 def role_for(route: str) -> str | None:
     return ROUTES.get(route, ADMIN)
@@ -153,7 +93,7 @@ def require(who: Caller, role: str, action: str = "That") -> None:
 
 
 def check_call(name: str) -> None:
-    require(caller(), CALLS.get(name, ADMIN))
+    require(caller(), ROLE_FOR_CALL.get(name, ADMIN))
 
 
 def check_arguments(store: Store, name: str, arguments: dict[str, Any]) -> None:

@@ -4,20 +4,19 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evalbook.server.phoenix import collector, datasets, experiments, spans
+from evalbook.server.phoenix import datasets, experiments, spans
 from evalbook.server.phoenix.backend import Backend
-from evalbook.store.sql import SqlStore
 
 VERSION = "19.6.0"
 """Phoenix's first release with all that these routes offer. Its clients gate features on it."""
 
 
-def install(app: FastAPI, store: SqlStore) -> None:
+def install(app: FastAPI) -> None:
     """Add Phoenix's routes to `app`."""
-    app.state.phoenix = Backend(store)
+    app.state.phoenix = Backend(app.state.receiver)
     app.add_middleware(_VersionHeader)
     app.add_api_route("/arize_phoenix_version", _version)
-    for module in (collector, spans, experiments, datasets):
+    for module in (spans, experiments, datasets):
         app.include_router(module.router)
 
 

@@ -2,9 +2,7 @@
 
 import base64
 import itertools
-import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
@@ -18,8 +16,8 @@ from starlette.exceptions import HTTPException
 from evalbook.errors import DataError, NotFoundError
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import RunKey
+from evalbook.server.otlp import Receiver
 from evalbook.server.phoenix.shapes import node_id
-from evalbook.store.ingestion import SpanIngestion
 from evalbook.store.paging import by_position
 from evalbook.store.protocol import PAGE_ROWS
 from evalbook.store.sql import SqlStore
@@ -210,17 +208,9 @@ def _cached_size(index: ExampleIndex) -> int:
 class Backend:
     """`index_of` and `traces` are for use inside `writing`, which guards them."""
 
-    def __init__(self, store: SqlStore) -> None:
-        self.store = store
+    def __init__(self, receiver: Receiver) -> None:
+        self.store, self.traces, self.writing = receiver.store, receiver.traces, receiver.writing
         self._indexes: LRUCache[str, ExampleIndex] = LRUCache(_MAX_EXAMPLES_KEPT, _cached_size)
-        self.traces = SpanIngestion()
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def writing(self) -> Iterator[SqlStore]:
-        # Waiting here is also quicker than in SQLite, which sleeps between tries.
-        with self._lock, self.store.transaction() as store:
-            yield store
 
     def index_of(self, store: SqlStore, record: ExperimentRecord) -> ExampleIndex:
         index = self._indexes.get(record.id)

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import closing
@@ -22,7 +21,7 @@ from evalbook.datasets.ids import IdCounter
 from evalbook.errors import DataError
 from evalbook.files.reading import first_repeated, require_column
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection, hash_text
-from evalbook.server.limits import MAX_BODY_BYTES, parse_json
+from evalbook.server.limits import MAX_BODY_BYTES, decompressed, parse_json
 from evalbook.server.phoenix import shapes
 from evalbook.server.phoenix.backend import (
     Backend,
@@ -52,7 +51,6 @@ from evalbook.values import MAX_DEPTH, Json, canonical, decode, storable, to_jso
 _PARALLEL_FIELDS = ("outputs", "metadata", "splits", "example_ids", "span_ids")
 
 _PREFIXES = ("input.", "output.", "metadata.")
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 _MAX_FORM_FIELDS = 10_000
 
@@ -226,7 +224,7 @@ class CsvUpload(Upload):
     span_id_key: Text | None = None
 
     def examples(self, content: bytes, encoding: str | None) -> list[Incoming]:
-        text = _decoded(_decompressed(content, encoding))
+        text = _decoded(decompressed(content, encoding, broken=422))
         csv.field_size_limit(max(csv.field_size_limit(), MAX_BODY_BYTES))
         reader = csv.reader(io.StringIO(text, newline=""), strict=True)
         try:
@@ -274,23 +272,6 @@ class CsvUpload(Upload):
             return list(map(storable, split_names(names)))
         keys = list(filter(None, self.split_keys))
         return split_names(list(map(row.get, keys))) if keys else None
-
-
-def _decompressed(content: bytes, encoding: str | None) -> bytes:
-    if encoding in (None, "identity"):
-        return content
-    if encoding not in ("gzip", "deflate"):
-        raise HTTPException(415, f"The file is encoded as {encoding!r}. Use gzip, or no encoding.")
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-    with contextlib.suppress(zlib.error):
-        content = inflater.decompress(content, MAX_BODY_BYTES + 1)
-        if len(content) > MAX_BODY_BYTES:
-            raise HTTPException(
-                413, f"The file unpacks to more than {MAX_BODY_BYTES:,} bytes. Append it in parts."
-            )
-        if inflater.eof and not inflater.unused_data:
-            return content
-    raise DataError(f"The file is not one whole {encoding} stream. Compress it again.")
 
 
 def _decoded(content: bytes) -> str:

@@ -43,11 +43,10 @@ from evalbook.server.phoenix.shapes import (
     find_dataset,
     find_experiment,
 )
-from evalbook.store.ingestion import Caller
 from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position, chunks, experiment_by_id, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
-from evalbook.store.sql import SqlStore
+from evalbook.store.sql import SqlStore, TraceOwner
 from evalbook.tracing.spans import new_span_id, new_trace_id
 from evalbook.values import encode
 
@@ -184,7 +183,7 @@ def _store_run(
         run.trace_id or new_trace_id(),
         from_datetime(run.start_time),
         from_datetime(run.end_time),
-        **backend.traces.claim(store, run.trace_id, Caller(key, TASK))._asdict(),
+        **backend.traces.claim(store, run.trace_id, TraceOwner(key, TASK))._asdict(),
         error=run.error,
         output=encode(run.output),
     )
@@ -221,7 +220,7 @@ def _store_evaluation(backend: Backend, store: SqlStore, posted: PostedEvaluatio
         result.label,
         from_datetime(posted.start_time),
         from_datetime(posted.end_time),
-        **backend.traces.claim(store, posted.trace_id, Caller(key, name))._asdict(),
+        **backend.traces.claim(store, posted.trace_id, TraceOwner(key, name))._asdict(),
         trace_id=posted.trace_id or None,
         error=posted.error,
         explanation=result.explanation,

@@ -2,22 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cachetools import FIFOCache
 
+from evalbook.rows.experiments import ExperimentRecord, project_of
 from evalbook.rows.results import TASK, RunKey, SpanRow, Spending
-from evalbook.store.paging import chunks, experiment_by_id
+from evalbook.store.paging import chunks
+from evalbook.store.sql.experiments import SqlExperiments
+from evalbook.store.sql.results import SqlResults
+from evalbook.store.sql.traces import SqlProjects, SqlTraces
 from evalbook.tracing.prices import spending_of
 from evalbook.tracing.usage import model_calls
 
-if TYPE_CHECKING:
-    from evalbook.store.sql import SqlStore
-
-_MAX_CALLERS_KEPT = 20_000
+_MAX_OWNERS_KEPT = 20_000
 
 
-class Caller(NamedTuple):
+class TraceOwner(NamedTuple):
     """The run or evaluation whose row counts a trace's model calls."""
 
     key: RunKey
@@ -25,23 +26,31 @@ class Caller(NamedTuple):
     """`TASK`, or the evaluation's name."""
 
 
+class SqlIngestion(SqlExperiments, SqlResults, SqlProjects, SqlTraces):
+    """The parts of the store that arriving spans touch."""
+
+    def experiment_of_project(self, project: str) -> ExperimentRecord | None:
+        found = self.experiments(project.removeprefix(project_of("")))
+        return next((each for each in found if each.project_name == project), None)
+
+
 class SpanIngestion:
     """Each call needs a store that is inside `SqlStore.transaction`."""
 
     def __init__(self) -> None:
         # The store can find a run by its trace, but not an evaluation.
-        self._callers: FIFOCache[str, Caller] = FIFOCache(_MAX_CALLERS_KEPT)
+        self._owners: FIFOCache[str, TraceOwner] = FIFOCache(_MAX_OWNERS_KEPT)
 
-    def claim(self, store: "SqlStore", trace_id: str | None, caller: Caller) -> Spending:
+    def claim(self, store: SqlIngestion, trace_id: str | None, owner: TraceOwner) -> Spending:
         """What the trace has cost so far. Of rows that share a trace, only the first counts it."""
-        if not trace_id or self._callers.setdefault(trace_id, caller) != caller:
+        if not trace_id or self._owners.setdefault(trace_id, owner) != owner:
             return Spending()
         spans = [span for span in store.spans([trace_id]) if span.project is not None]
         if any(span.experiment_id is None for span in spans):
-            store.adopt_trace(trace_id, caller.key.experiment_id)
+            store.adopt_trace(trace_id, owner.key.experiment_id)
         return _spending(spans)
 
-    def receive(self, store: "SqlStore", spans: Sequence[SpanRow]) -> None:
+    def receive(self, store: SqlIngestion, spans: Sequence[SpanRow]) -> None:
         """Store spans, and bring the usage of the rows that wait for them up to date."""
         projects = {span.project or "" for span in spans}
         records = {name: store.experiment_of_project(name) for name in projects}
@@ -54,13 +63,13 @@ class SpanIngestion:
         for trace_ids in chunks(traces):
             self._receive_traces(store, {each: traces[each] for each in trace_ids})
 
-    def _receive_traces(self, store: "SqlStore", traces: dict[str, dict[str, SpanRow]]) -> None:
-        callers = self._remembered(store, list(traces))
-        experiment_ids = {trace: caller.key.experiment_id for trace, caller in callers.items()}
+    def _receive_traces(self, store: SqlIngestion, traces: dict[str, dict[str, SpanRow]]) -> None:
+        owners = self._remembered(store, list(traces))
+        experiment_ids = {trace: owner.key.experiment_id for trace, owner in owners.items()}
         for run in store.runs_of_traces(list(traces)):
             experiment_ids.setdefault(run.trace_id, run.experiment_id)
             if run.root_span_id is None:
-                callers.setdefault(run.trace_id, Caller(run.key, TASK))
+                owners.setdefault(run.trace_id, TraceOwner(run.key, TASK))
             else:  # Our engine traced it. A user's provider may export the same spans back to us.
                 traces[run.trace_id].pop(run.root_span_id, None)
                 traces[run.trace_id].pop(run.span_id or "", None)
@@ -79,17 +88,17 @@ class SpanIngestion:
         store.put_spans(rows)
         whole = {each: list((earlier[each] | traces[each]).values()) for each in traces}
         store.put_traces({each: whole[each] for each in whole if each not in experiment_ids})
-        for trace_id, caller in callers.items():
+        for trace_id, owner in owners.items():
             spending = _spending(whole[trace_id])
             if spending.model_calls:
-                store.set_spending(*caller, trace_id, spending)
+                store.set_spending(*owner, trace_id, spending)
 
-    def _remembered(self, store: "SqlStore", trace_ids: list[str]) -> dict[str, Caller]:
-        """The callers of these traces, but for those whose experiment was deleted since."""
-        callers = {each: self._callers[each] for each in trace_ids if each in self._callers}
-        experiment_ids = {caller.key.experiment_id for caller in callers.values()}
-        stored = {each for each in experiment_ids if experiment_by_id(store, each)}
-        return {each: caller for each, caller in callers.items() if caller.key[0] in stored}
+    def _remembered(self, store: SqlIngestion, trace_ids: list[str]) -> dict[str, TraceOwner]:
+        """The owners of these traces, but for those whose experiment was deleted since."""
+        owners = {each: self._owners[each] for each in trace_ids if each in self._owners}
+        experiment_ids = {owner.key.experiment_id for owner in owners.values()}
+        stored = {record.id for each in experiment_ids for record in store.experiments(each)}
+        return {each: owner for each, owner in owners.items() if owner.key[0] in stored}
 
 
 def _spending(spans: Sequence[SpanRow]) -> Spending:
