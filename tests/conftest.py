@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, settings
 from support import Log, ModelServer
 
 from evalbook.cli import main
+
+SLOW_FIXTURES = {"browser", "postgres"}
+SLOW_CASES = {"postgres", "remote", "server", "dask", "processes"}
 
 settings.register_profile(
     "seeded",
@@ -89,3 +93,16 @@ def script(start):
         return stdout.strip()
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """`make test` leaves out what needs another program, or another store than SQLite."""
+    for item in items:
+        given = getattr(item, "callspec", None) and item.callspec.params.values()
+        named = {each for each in given or () if isinstance(each, str)}
+        if named & SLOW_CASES or SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection goes through every library that any test has imported.

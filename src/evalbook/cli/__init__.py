@@ -63,7 +63,7 @@ class _ToStderr(logging.Handler):
 
 
 def _printable(message: str) -> str:
-    return str(importlib.import_module("evalbook.words").printable(message))
+    return str(importlib.import_module("evalbook.values").printable(message))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

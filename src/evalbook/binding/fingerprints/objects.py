@@ -32,7 +32,7 @@ from typing import Any
 
 from evalbook.attachments import Attachment, reference_to
 
-OWN_FOLDER = f"{Path(__file__).parents[1]}/"
+OWN_FOLDER = f"{Path(__file__).parents[2]}/"
 _STANDARD_FOLDERS = (sysconfig.get_path("stdlib"), "<frozen")
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -48,7 +48,8 @@ _PLUMBING = re.compile(
     r"|http|httpcore2?|urllib3|requests\.(adapters|cookies|auth)|httpx2?\._(transports|auth)|grpc"
     r"|aiohttp\.(connector|cookiejar)|google\.(auth|oauth2)|botocore\.credentials|azure\.identity"
     r"|opentelemetry|openinference|logfire|distributed|pydantic_core|sqlalchemy\.pool|socketserver"
-    r"|_pytest|os|evalbook\.(store|engine|caching\.functions|binding\.inputs|api\.client))(\.|$)"
+    r"|_pytest|os|evalbook\.(store|engine|caching\.functions|binding\.fingerprints|api\.client))"
+    r"(\.|$)"
 )
 _INCIDENTAL = frozenset(
     {"_platform", "_version", "organization", "project", "__pydantic_fields_set__"}
