@@ -1,4 +1,4 @@
-"""Every public name. What is added here must be kept for good."""
+"""Every public name. Add sparingly: a program that follows the docs must keep working."""
 
 from evalbook.analysis.agreement import Agreement
 from evalbook.analysis.changes import Change
@@ -8,13 +8,6 @@ from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
 from evalbook.analysis.ranking import Effect, Entry, Ranking
 from evalbook.analysis.summary import Metric, Summary, Unpriced
-from evalbook.api.async_running import (
-    async_evaluate_experiment,
-    async_import_experiment,
-    async_resume_experiment,
-    async_run_experiment,
-    async_sweep,
-)
 from evalbook.api.caching import cached, clear_cache
 from evalbook.api.client import Client
 from evalbook.api.comparing import check, compare
@@ -35,16 +28,19 @@ from evalbook.api.experiments import (
     tag_experiment,
     update_experiment,
 )
-from evalbook.api.importing import import_experiment
+from evalbook.api.importing import async_import_experiment, import_experiment
 from evalbook.api.labels import add_evaluation, agreement
 from evalbook.api.pairwise import Judgement, Pairwise, pairwise
 from evalbook.api.ranking import Sweep, get_sweep, rank
 from evalbook.api.running import (
+    async_evaluate_experiment,
+    async_resume_experiment,
+    async_run_experiment,
     evaluate_experiment,
     resume_experiment,
     run_experiment,
 )
-from evalbook.api.sweeps import sweep
+from evalbook.api.sweeps import async_sweep, sweep
 from evalbook.api.traces import delete_traces, get_trace, get_traces, list_projects
 from evalbook.attachments import Attachment
 from evalbook.binding.evaluator import Evaluator, as_evaluator

@@ -364,4 +364,5 @@ def test_importing_loads_nothing_heavy_and_creates_nothing(home):
 def test_a_twin_has_the_same_parameters_and_says_the_same_of_them(name):
     plain, twin = getattr(eb, name), getattr(eb, f"async_{name}")
     assert inspect.signature(twin) == inspect.signature(plain)
-    assert len({each.__doc__.split("Args:")[1].split("\n\n")[0] for each in (plain, twin)}) == 1
+    docs = map(inspect.getdoc, (plain, twin))
+    assert len({doc.split("Args:")[1].split("\n\n")[0] for doc in docs}) == 1

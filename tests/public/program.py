@@ -91,6 +91,17 @@ async def running(dataset: eb.Dataset) -> None:
     eb.run_experiment(dataset, "task")  # wrong
     eb.run_experiment(dataset, task, concurency=4)  # wrong
     eb.run_experiment(dataset, task, timeout="1s")  # wrong
+    assert_type(eb.resume_experiment("a", task, timeout=1.5, cache="refresh"), eb.Experiment)
+    assert_type(await eb.async_sweep(dataset, task, repetitions=2, retries=1), eb.Sweep)
+    eb.resume_experiment("a", task, repetitions=2)  # wrong
+    eb.evaluate_experiment("a", correct, concurency=4)  # wrong
+    eb.sweep(dataset, task, cache="never")  # wrong
+    eb.import_experiment("a.csv", dry_run=True)  # wrong
+    await eb.async_run_experiment(dataset, task, concurency=4)  # wrong
+    await eb.async_resume_experiment("a", task, timeout="1s")  # wrong
+    await eb.async_evaluate_experiment("a", correct, concurency=4)  # wrong
+    await eb.async_sweep(dataset, task, gird={})  # wrong
+    await eb.async_import_experiment("a.csv", retrys=1)  # wrong
 
 
 def reading(experiment: eb.Experiment) -> None:

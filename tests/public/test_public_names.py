@@ -39,16 +39,24 @@ def classes_in(hint):
         yield from classes_in(argument)
 
 
+def arguments_in(text):
+    return set(re.findall(r"^    (\w+): ", text.partition("Args:")[2], re.M))
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_docstring_names_every_parameter_and_has_an_example(name):
     function, cls = FUNCTIONS[name]
     text, _, example = inspect.getdoc(function).partition(">>> ")
     parameters = set(inspect.signature(function).parameters) - {"self"}
-    if listed := set(re.findall(r"^    (\w+): ", text.partition("Args:")[2], re.M)):
+    if listed := arguments_in(text):
+        if "**options: " in text:
+            assert "`run_experiment`" in text.partition("**options: ")[2]
+            listed |= parameters & arguments_in(inspect.getdoc(eb.run_experiment))
         assert listed == parameters
     else:
         assert parameters <= set(re.findall(r"`(\w+)`", text))
-    if not isinstance(getattr(cls, function.__name__, None), property):
+    is_twin = inspect.iscoroutinefunction(function) and cls is None
+    if not is_twin and not isinstance(getattr(cls, function.__name__, None), property):
         assert example or (cls and f".{function.__name__}(" in cls.__doc__)
 
 

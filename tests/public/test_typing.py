@@ -55,4 +55,6 @@ def test_an_editor_shows_the_parameters_and_the_result(name, home, monkeypatch):
     python = jedi.create_environment(sys.executable, safe=False)
     [shown] = jedi.Script(code, environment=python).get_signatures()
     assert [each.name for each in shown.params] == parameters
-    assert shown.to_string().endswith("-> Experiment")
+    call = f"{'await ' if name.startswith('async_') else ''}eb.{name}()"
+    code = f"import evalbook as eb\nasync def main():\n    result = {call}\n    result"
+    assert [each.name for each in jedi.Script(code, environment=python).infer()] == ["Experiment"]

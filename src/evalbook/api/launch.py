@@ -1,95 +1,113 @@
-"""Takes a plan through the engine, and tells the user how it goes and how it ended."""
+"""Takes plans through the engine, and tells the user how they go and how they ended."""
 
 import contextlib
 import math
 import shlex
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from rich.console import Group, RenderableType
 
 from evalbook import words
-from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary
 from evalbook.api.client import Client, ScratchClient, cache_location_of, location_of
-from evalbook.api.comparing import compare_loaded
 from evalbook.api.experiments import Experiment, described
 from evalbook.binding.fingerprints.changes import before_any_call
 from evalbook.caching.calls import PATIENCE_SECONDS, Cache
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan, RunStats
+from evalbook.engine.racing import Racing, store_drops
 from evalbook.engine.scheduler import run_plans
+from evalbook.errors import StoreError
 from evalbook.records import ExperimentStatus
-from evalbook.report.progress import Progress, experiment_progress, person_is_watching, progress_bar
+from evalbook.report.progress import (
+    Progress,
+    experiment_progress,
+    person_is_watching,
+    progress_bar,
+    sweep_progress,
+)
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
 from evalbook.rows.datasets import hash_text
+from evalbook.rows.experiments import ExperimentRecord, Membership
 from evalbook.rows.results import TASK
 from evalbook.values import canonical
 
 
-class Ending(NamedTuple):
-    experiment: Experiment
-    note: str
-    comparison: Comparison | None
-    has_unstored_errors: bool = False
-    """An evaluator never scored, which its earlier scores in the summary do not show."""
+@dataclass(frozen=True)
+class Outcome:
+    """How a launch ended. Nothing of it is printed until `announce`."""
+
+    client: Client
+    records: list[ExperimentRecord]
+    options: Options
+    stats: RunStats = field(default_factory=RunStats)
+    note: str = ""
+    comparison: Comparison | None = None
+
+    @property
+    def experiment(self) -> Experiment:
+        [record] = self.records
+        return described(Experiment, self.client, record)
 
     def shown(self, summary: Summary | None) -> list[RenderableType]:
         parts = [show_summary(summary)] if summary else []
         parts += [text(self.note)] if summary and self.note else []
         return parts + (["", self.comparison] if self.comparison else [])
 
-
-report_ending: ContextVar[Callable[[Any], None] | None] = ContextVar("report", default=None)
-"""The command line sets it, to print the ending in its own way."""
+    def announce(self) -> Self:
+        summary = None if self.options.progress is False else self.experiment.summary()
+        if parts := self.shown(summary):
+            console(stderr=True).print(Group(*parts))
+        return self
 
 
 def launch(
     client: Client,
-    plan: Plan,
+    plans: list[Plan],
     options: Options,
-    baseline: Stored | None = None,
-    full_runs: int | None = None,
-) -> Experiment:
-    """For a dry run, `full_runs` is how many runs the whole experiment would have."""
-    record, stats, log, report = plan.record, plan.stats, options.log, report_ending.get()
-    report_ending.set(None)  # A task may run an experiment of its own.
-    log.info(f"Running {record.name!r} ({record.id}).")
+    *,
+    full_count: int = 0,
+    sweep: Membership | None = None,
+    racing: Racing | None = None,
+) -> Outcome:
+    """Run one experiment, or the variants of a `sweep`.
+
+    `full_count` is how many examples there were before a dry run's cut.
+    """
+    plans = [replace(plan, summary_evaluators=options.summarisers) for plan in plans]
+    running, first = racing.entered(plans) if racing else plans, plans[0].record
+    if sweep:
+        options.log.info(f"Running the sweep {sweep.name!r} ({sweep.id}).")
+        progress = sweep_progress(sweep.name, plans, racing.is_out if racing else None)
+    else:
+        options.log.info(f"Running {first.name!r} ({first.id}).")
+        progress = experiment_progress(first.name, first.planned_runs, plans[0].stats)
     try:
-        with showing(options, experiment_progress(record.name, record.planned_runs, stats)):
-            run_plans(with_cache([plan], client, options), options)
+        with showing(options, progress):
+            if running:
+                run_plans(_with_cache(running, client, options), options)
     finally:
-        _say_how_to_go_on(client, plan, options)
-    assert stats.final_record
-    record, note = stats.final_record, projection(stats, options, full_runs)
-    if note and plan.reuse:
-        note = (
-            "Dry run: nothing was stored. Reused runs take no time and cost nothing, so leave out "
-            "reuse for a projection."
-        )
-    log.info(f"{record.name!r} is {record.status.lower()}. {note}".strip())
-    comparison = baseline and compare_loaded(
-        load_results(*baseline), load_results(plan.store, record)
-    )
-    experiment = described(Experiment, client, record)
-    return conclude(Ending(experiment, note, comparison, bool(stats.never_scored)), options, report)
+        if racing:
+            with contextlib.suppress(StoreError):  # A resume would drop the same variants again.
+                store_drops(plans, running, racing)
+        if not isinstance(client, ScratchClient):
+            advice = _to_resume_sweep(sweep, plans) if sweep else _to_resume(client, plans[0])
+            if advice:
+                options.log.warning(advice)
+    records = [plan.stats.final_record or plan.record for plan in plans]
+    stats = RunStats.sum(plan.stats for plan in plans)
+    note = _projection(plans, stats, options, full_count) if options.dry_run and stats.done else ""
+    if not sweep:
+        options.log.info(f"{records[0].name!r} is {records[0].status.lower()}. {note}".strip())
+    return Outcome(client, records, options, stats, note)
 
 
-def conclude(ending: Ending, options: Options, report: Callable[[Any], None] | None) -> Experiment:
-    if report:
-        report(ending)
-    elif parts := ending.shown(None if options.progress is False else ending.experiment.summary()):
-        console(stderr=True).print(Group(*parts))
-    return ending.experiment
-
-
-def with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan]:
+def _with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan]:
     if options.cache is False:
         return plans
     # A store that hangs must not use up the time that a call is given.
@@ -116,9 +134,13 @@ def showing(
     return progress_bar(read) if is_shown else contextlib.nullcontext()
 
 
-def projection(stats: RunStats, options: Options, runs: int | None) -> str:
-    if runs is None or not stats.done:
-        return ""
+def _projection(plans: list[Plan], stats: RunStats, options: Options, full_count: int) -> str:
+    if any(plan.reuse for plan in plans):
+        return (
+            "Dry run: nothing was stored. Reused runs take no time and cost nothing, so leave out "
+            "reuse for a projection."
+        )
+    runs = len(plans) * full_count * options.repetitions
     scale = runs / stats.done
     seconds = stats.microseconds / SECOND * scale / min(options.concurrency, runs)
     seconds = max(seconds, runs / options.rate_limit if options.rate_limit else 0)
@@ -137,23 +159,32 @@ def projection(stats: RunStats, options: Options, runs: int | None) -> str:
     )
 
 
-def _say_how_to_go_on(client: Client, plan: Plan, options: Options) -> None:
+def _to_resume(client: Client, plan: Plan) -> str | None:
     record = plan.stats.final_record
-    if record is None or record.status == ExperimentStatus.COMPLETED:
-        return
-    if record.stop_reason == "verdict" or isinstance(client, ScratchClient):
-        return
+    if not record or record.status == ExperimentStatus.COMPLETED or record.stop_reason == "verdict":
+        return None
     if record.imported and not plan.task:
-        return  # There is no task to resume with.
+        return None  # There is no task to resume with.
     location = location_of(client)
-    elsewhere = location != location_of(Client())
+    is_default = location == location_of(Client())
     if all(step.location for step in plan.steps):
-        command = ["evalbook", "resume", record.id] + ["--client", location] * elsewhere
-        how = shlex.join(command)
+        flags = [] if is_default else ["--client", location]
+        how = shlex.join(["evalbook", "resume", record.id, *flags])
     else:
-        where = f", client={location!r}" * elsewhere
+        where = "" if is_default else f", client={location!r}"
         how = f"evalbook.resume_experiment({record.id!r}, task, evaluators{where})"
-    options.log.warning(
+    return (
         f"{record.name!r} is {record.status.lower()}. Its finished runs are stored. "
         f"To resume: {how}"
+    )
+
+
+def _to_resume_sweep(sweep: Membership, plans: list[Plan]) -> str | None:
+    ended = [plan.stats.final_record for plan in plans if plan.stats.final_record]
+    left = [each for each in ended if each.status != ExperimentStatus.COMPLETED and not each.drop]
+    if not left:
+        return None
+    return (
+        f"The sweep {sweep.name!r} has {words.count(len(left), 'unfinished variant')}. "
+        "Its finished runs are stored. To go on, run it again with resume=True (--resume)."
     )

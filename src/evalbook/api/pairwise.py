@@ -23,7 +23,7 @@ from evalbook.api.finding import (
 )
 from evalbook.api.labels import require_alpha
 from evalbook.api.launch import showing
-from evalbook.api.planning import stage
+from evalbook.api.planning import store_examples
 from evalbook.binding.steps import task_step
 from evalbook.engine.options import Options
 from evalbook.engine.scheduler import run_plans
@@ -211,7 +211,7 @@ def _ask_all(
     """Run the questions as an experiment that is not recorded."""
     if (first := next(questions, None)) is None:
         return
-    staged = stage(itertools.chain([first], questions), None, record=False, limit=None)
+    staged = store_examples(itertools.chain([first], questions), None, record=False)
     plan, faults = staged.plan("pairwise", task_step(ask), []), []
 
     def to_stop(run: RunRow, evaluations: object) -> list[str]:

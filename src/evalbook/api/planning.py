@@ -6,14 +6,14 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from evalbook.analysis.groups import Part, values_of
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.datasets import Dataset, get_dataset, import_source, selection_of
 from evalbook.binding.steps import Step
 from evalbook.engine.plans import Plan, code_of, evaluator_record
-from evalbook.errors import DataError, UsageError, suggest
+from evalbook.errors import UsageError, suggest
 from evalbook.files.formats import SUFFIXES
 from evalbook.files.options import Source, SourceOptions
 from evalbook.records import ExperimentStatus, GitState
@@ -23,7 +23,7 @@ from evalbook.rows.experiments import Code, ExperimentRecord, new_id
 from evalbook.store.copying import copy_version
 from evalbook.store.paging import by_position
 from evalbook.store.protocol import VersionDraft
-from evalbook.values import Json, to_plain_json
+from evalbook.values import Json
 
 _STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno")
 
@@ -49,7 +49,9 @@ def git_state() -> GitState | None:
     )
 
 
-class Staged(NamedTuple):
+class StoredExamples(NamedTuple):
+    """The examples of a new experiment, in the store that its results go to."""
+
     client: Client
     selection: Selection
     example_count: int
@@ -58,7 +60,7 @@ class Staged(NamedTuple):
     git: GitState | None
     cluster: str | bool | None = None
 
-    def clustered_by(self, cluster: object) -> "Staged":
+    def clustered_by(self, cluster: object) -> Self:
         """Refuse a cluster that the examples lack, before anything is paid for."""
         if cluster is None or cluster is False:
             return self._replace(cluster=cluster)
@@ -78,14 +80,14 @@ class Staged(NamedTuple):
         task: Step | None,
         evaluators: Sequence[Step],
         repetitions: int = 1,
-        description: object = None,
+        description: str | None = None,
         metadata: dict[str, Json] | None = None,
         params: dict[str, Json] | None = None,
     ) -> Plan:
         record = ExperimentRecord(
             id=(experiment_id := new_id()),
             name=name,
-            description=None if description is None else str(description),
+            description=description,
             metadata=metadata or {},
             project_name=f"experiment-{experiment_id}",
             created_at=now(),
@@ -103,8 +105,13 @@ class Staged(NamedTuple):
         return Plan(store=store, record=record, task=task, evaluators=evaluators, is_new=True)
 
 
-def stage(given: Any, client: ClientLike, *, record: bool, limit: int | None) -> Staged:
-    """Without `record`, the results go to a scratch store and no other is written."""
+def store_examples(
+    given: Any, client: ClientLike, *, record: bool, limit: int = 0
+) -> StoredExamples:
+    """Without `record`, the results go to a scratch store and no other is written.
+
+    A `limit` keeps only the first examples.
+    """
     home = client_for(client, given)
     target = home if record else ScratchClient(home)
     dataset = _stored_dataset(given, home) or _import(given, target)
@@ -126,16 +133,7 @@ def stage(given: Any, client: ClientLike, *, record: bool, limit: int | None) ->
         )
         examples = itertools.islice(by_position(source.examples, selection), count)
         selection = Selection(dataset.id, store.put_version(draft, examples).id)
-    return Staged(target, selection, count, len(dataset), git_state())
-
-
-def read_metadata(metadata: object) -> dict[str, Json]:
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise UsageError(f"experiment_metadata must be a dict, not {type(metadata).__name__}.")
-    try:
-        return dict(to_plain_json(metadata or {}, "experiment_metadata"))
-    except DataError as error:
-        raise UsageError(str(error)) from None
+    return StoredExamples(target, selection, count, len(dataset), git_state())
 
 
 def _stored_dataset(given: Any, client: Client) -> Dataset | None:

@@ -1,146 +1,37 @@
 """Runs the variants of a grid as ordinary experiments, under one set of limits."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Unpack
 
-import numpy as np
-from opentelemetry.trace import TracerProvider
+from rich.console import Group, RenderableType
 
 from evalbook import words
-from evalbook.analysis.groups import Outlines, clusters_among
-from evalbook.analysis.ranking import require_margin
-from evalbook.analysis.results import load_results
+from evalbook.analysis.ranking import Ranking, require_margin
+from evalbook.analysis.results import Results, load_results
+from evalbook.analysis.summary import replays_in
 from evalbook.api.client import ClientLike, read_name, store_of
-from evalbook.api.finding import (
-    members_of,
-)
+from evalbook.api.finding import members_of
 from evalbook.api.labels import require_alpha
-from evalbook.api.launch_sweep import launch_sweep
-from evalbook.api.planning import DatasetLike, Staged, read_metadata, stage
-from evalbook.api.ranking import Sweep
-from evalbook.binding.signature import read_params
-from evalbook.binding.steps import Evaluators, Step, evaluator_steps, summary_steps, task_step
-from evalbook.engine.options import CacheMode, Log, Options, require_count
+from evalbook.api.launch import Outcome, launch
+from evalbook.api.planning import DatasetLike, StoredExamples, store_examples
+from evalbook.api.ranking import Sweep, rank_results, scored_metrics, sweep_of
+from evalbook.api.signatures import as_keywords, awaitable, takes_options
+from evalbook.binding.grids import Grid, Tasks, expand_grid
+from evalbook.binding.steps import Evaluators, evaluator_steps
+from evalbook.engine.options import Log, NewRunOptions, Options
 from evalbook.engine.plans import plan_resume
-from evalbook.engine.racing import Racing, race_metric, sweep_order
+from evalbook.engine.racing import line_up_plans, race_metric, race_savings
 from evalbook.errors import UsageError
-from evalbook.rows.datasets import hash_text
+from evalbook.report.ranking import cheapest_line
+from evalbook.report.summary import savings
+from evalbook.report.terminal import console, text
 from evalbook.rows.experiments import ExperimentRecord, Membership, new_id
-from evalbook.tracing.prices import Prices
-from evalbook.values import Json, canonical
-
-MAX_VARIANTS = 1000
-
-Grid: TypeAlias = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
-Tasks: TypeAlias = Callable[..., Any] | Mapping[str, Callable[..., Any]]
-
-_MAX_NAMED_WIDTH = 60
+from evalbook.values import canonical
 
 
-class Variant(NamedTuple):
-    name: str
-    """Such as `model=small,prompt=short`."""
-    params: dict[str, Json]
-    labelled: list[str]
-    task: Step
-
-
-class _Labelled(NamedTuple):
-    label: Json
-    value: object
-
-
-def variants_of(task: Tasks, grid: Grid | None, shared: dict[str, Json]) -> list[Variant]:
-    """`shared` are the parameters that every variant has."""
-    is_several = isinstance(task, Mapping)
-    tasks = _choices("task", task) if is_several else [_Labelled(None, task)]
-    settings = [{}] if grid is None and is_several else _settings(grid)
-    _require_few(len(tasks) * len(settings))
-    variants: dict[str, Variant] = {}
-    for chosen, setting in itertools.product(tasks, settings):
-        for name in setting.keys() & {*shared, *["task"] * is_several}:
-            raise UsageError(f"{name!r} is in the grid, and is also given apart. Keep one.")
-        objects = {name: each.value for name, each in setting.items() if type(each) is _Labelled}
-        plain = read_params(
-            {name: setting[name] for name in setting if name not in objects}, "grid"
-        )
-        own = {"task": chosen.label} if is_several else {}
-        labelled = [*own, *objects]
-        own |= {name: plain[name] if name in plain else setting[name].label for name in setting}
-        step = task_step(chosen.value, shared | plain, objects)
-        name = ",".join(f"{name}={_named(value)}" for name, value in own.items()) or "defaults"
-        variant = Variant(name, shared | own, labelled, step)
-        if variants.setdefault(canonical(own), variant) is not variant:
-            raise UsageError(f"The grid gives the variant {name} twice. Keep one.")
-    return list(variants.values())
-
-
-def stored_arguments(record: ExperimentRecord) -> dict[str, Json]:
-    """What a resume gives the task."""
-    labelled = record.sweep.labelled if record.sweep else []
-    if record.sweep and (lacking := [name for name in labelled if name != "task"]):
-        raise UsageError(
-            f"Only the label of {lacking[0]!r} is stored with {record.name!r}. Call sweep again "
-            f"with the same grid, name={record.sweep.name!r} and resume=True."
-        )
-    return {name: value for name, value in record.params.items() if name not in labelled}
-
-
-def _settings(grid: object) -> list[Mapping[str, Any]]:
-    settings: list[Any] = []
-    if isinstance(grid, Mapping) and grid:
-        choices = [_choices(name, values) for name, values in grid.items()]
-        _require_few(math.prod(map(len, choices)))
-        settings = [dict(zip(grid, each, strict=True)) for each in itertools.product(*choices)]
-    elif isinstance(grid, Iterable):
-        settings = list(_some(grid))
-    if not settings or not all(isinstance(each, Mapping) for each in settings):
-        raise UsageError(
-            'grid must name what to vary, as in {"model": ["small", "large"]}, or list the '
-            f"parameters of each variant. It is {words.brief(repr(grid))}."
-        )
-    return settings
-
-
-def _choices(name: str, values: object) -> list[Any]:
-    if isinstance(values, Mapping):
-        labels = read_params({"labels": list(values)}, f"grid[{name!r}]")["labels"]
-        choices = list(map(_Labelled, labels, values.values()))
-    elif isinstance(values, Iterable) and not isinstance(values, str | bytes | Set):
-        choices = list(_some(values))
-    else:
-        raise UsageError(
-            f"The values of {name!r} must be a list or {{label: value}}, not "
-            f"{words.brief(repr(values))}. Put what does not vary in params=."
-        )
-    if not choices:
-        raise UsageError(f"{name!r} has no values, so the grid is empty.")
-    return choices
-
-
-def _some(values: Iterable[Any]) -> Iterator[Any]:
-    """Enough to tell that there are too many."""
-    return itertools.islice(values, MAX_VARIANTS + 1)
-
-
-def _require_few(count: int) -> None:
-    if count > MAX_VARIANTS:
-        raise UsageError(
-            f"The grid has {count:,} variants or more, and the limit is {MAX_VARIANTS:,}. Vary "
-            "fewer parameters at a time, or list a sample of the combinations."
-        )
-
-
-def _named(value: Json) -> str:
-    whole = value if isinstance(value, str) else canonical(value)
-    shown = words.brief(whole, _MAX_NAMED_WIDTH)
-    # Two long prompts may begin alike.
-    return shown if shown == whole else f"{words.brief(whole, 24)}#{hash_text(whole)[:6]}"
-
-
+@takes_options
 def sweep(
     dataset: DatasetLike,
     task: Tasks,
@@ -154,27 +45,8 @@ def sweep(
     cluster: str | Literal[False] | None = None,
     alpha: float = 0.05,
     allow_changed: bool = False,
-    params: Mapping[str, Any] | None = None,
-    experiment_description: str | None = None,
-    experiment_metadata: Mapping[str, Any] | None = None,
-    concurrency: int = 1,
-    repetitions: int = 1,
-    dry_run: bool | int = False,
-    record: bool = True,
-    logger: Any = None,
-    progress: bool | None = None,
-    tracer_provider: TracerProvider | None = None,
-    set_global_tracer_provider: bool = True,
-    use_batch_span_processor: bool = True,
-    timeout: float | None = None,
-    retries: int = 0,
-    rate_limit: float | None = None,
-    max_cost: float | None = None,
-    prices: Prices | None = None,
-    summary_evaluators: Evaluators = None,
-    executor: Any = None,
-    cache: CacheMode = True,
     client: ClientLike = None,
+    **options: Unpack[NewRunOptions],
 ) -> Sweep:
     """Run many variants of a system on the same examples, each as an experiment of its own.
 
@@ -193,28 +65,9 @@ def sweep(
             resume keeps the sweep's own unless it is given another.
         alpha: How often the best variant may be ruled out.
         allow_changed: Resume although the code has changed.
-        params: Keyword arguments that every variant gets.
-        experiment_description: Stored with each variant.
-        experiment_metadata: JSON values, stored with each variant.
-        concurrency: How many runs are in flight at once, over all variants.
-        repetitions: How many runs each example gets.
-        dry_run: Run the first example, or this many, store nothing, and project the cost.
-        record: `False` keeps the results only for as long as you hold them.
-        logger: It gets warnings and errors. By default, `logging.getLogger("evalbook")`.
-        progress: `False` hides the standings and the closing ranking.
-        tracer_provider: An OpenTelemetry provider that gets every span too.
-        set_global_tracer_provider: Install a provider if there is none, to see model calls.
-        use_batch_span_processor: `False` stores each span as it ends, not with its run.
-        timeout: Seconds for each call of a task or evaluator.
-        retries: Further attempts after a failure.
-        rate_limit: The most runs to start in a second, over all variants.
-        max_cost: Stop all variants once model calls have cost this many US dollars.
-        prices: `{model: (input, output)}`, in dollars for a million tokens.
-        summary_evaluators: Called once for each variant, on all its outputs.
-        executor: `"processes"`, `"processes=N"`, a Dask client, or a Dask scheduler's address.
-        cache: For what is wrapped with `cached`: `False` neither reads nor writes the cache, and
-            `"refresh"` only writes it.
         client: Where results live.
+        **options: As in `run_experiment`. Every variant gets `params`, while `concurrency`,
+            `rate_limit` and `max_cost` hold for all variants together.
 
     >>> def repeat(input, times):
     ...     return input * times
@@ -222,98 +75,156 @@ def sweep(
     >>> [each.name for each in found.experiments]
     ['repeat/times=1', 'repeat/times=2']
     """
-    options = Options(
-        concurrency=concurrency,
-        timeout=timeout,
-        retries=retries,
-        rate_limit=rate_limit,
-        max_cost=max_cost,
-        prices=prices,
-        tracer_provider=tracer_provider,
-        set_global_tracer_provider=set_global_tracer_provider,
-        use_batch_span_processor=use_batch_span_processor,
-        executor=executor,
-        cache=cache,
-        progress=progress,
-        log=Log(logger),
-    )
-    variants = variants_of(task, grid, read_params(params))
-    scorers, summarisers = evaluator_steps(evaluators), summary_steps(summary_evaluators)
+    outcome = launch_sweep(**as_keywords(locals()))
+    if options.get("progress") is not False:
+        console(stderr=True).print(Group(*outcome.shown()))
+    return outcome.sweep
+
+
+async_sweep = awaitable(sweep)
+"""`sweep`, with the same arguments, on the running event loop."""
+
+
+@dataclass(frozen=True)
+class SweepOutcome:
+    """Its results are read only if they are to be shown."""
+
+    sweep: Sweep
+    members: list[ExperimentRecord]
+    """Also those of earlier calls that this grid lacks."""
+    launched: Outcome
+    place: Membership
+    alpha: float
+
+    @cached_property
+    def ranking(self) -> Ranking | None:
+        scored = scored_metrics(self._results)
+        metric = self.place.metric or next(iter(scored), None)
+        if metric not in scored:
+            return None
+        return rank_results(self._results, self.sweep.experiments, metric, alpha=self.alpha)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        notes = []
+        if not self.ranking:
+            variants = words.count(len(self.members), "variant")
+            notes.append(f"{self.sweep.name}: {variants}, unscored.")
+        elif self.place.margin:
+            notes.append(cheapest_line(self.ranking, self.place.margin))
+        if self.place.metric is not None:
+            notes.append(race_savings(self._results))
+        return list(filter(None, [*notes, *_replayed(self._results), self.launched.note]))
+
+    @property
+    def has_errors(self) -> bool:
+        is_unfinished = any(each.status != "COMPLETED" and not each.drop for each in self.members)
+        return is_unfinished or bool(self.launched.stats.failed or self.launched.stats.errored)
+
+    def shown(self) -> list[RenderableType]:
+        notes: list[RenderableType] = list(map(text, self.notes))
+        if not self.ranking:
+            return notes
+        return [self.ranking, "", *notes] if notes else [self.ranking]
+
+    @cached_property
+    def _results(self) -> list[Results]:
+        return [load_results(store_of(self.launched.client), each) for each in self.members]
+
+
+def launch_sweep(
+    dataset: DatasetLike,
+    task: Tasks,
+    evaluators: Evaluators,
+    *,
+    grid: Grid | None,
+    name: str | None,
+    resume: bool,
+    race: bool | str | None,
+    margin: float | None,
+    cluster: str | Literal[False] | None,
+    alpha: float,
+    allow_changed: bool,
+    client: ClientLike,
+    **given: Unpack[NewRunOptions],
+) -> SweepOutcome:
+    options = Options(**given)
+    variants, scorers = expand_grid(task, grid, options.json_params), evaluator_steps(evaluators)
     metric = None if race is None else race_metric(race, scorers)
-    metadata = read_metadata(experiment_metadata)
-    require_count("repetitions", repetitions, least=1)
     require_alpha(alpha)
     require_margin(0 if margin is None else margin)
-    if not isinstance(dry_run, bool):
-        require_count("dry_run", dry_run, least=1)
-    if resume and (dry_run or not record):
+    if resume and not options.is_stored:
         raise UsageError("A sweep that is not stored cannot be resumed. Leave out resume=True.")
     default_name = "sweep" if isinstance(task, Mapping) else variants[0].task.name
     name = default_name if name is None else read_name(name, "sweep")
 
-    staged = stage(dataset, client, record=record and not dry_run, limit=int(dry_run) or None)
-    store = store_of(staged.client)
+    examples = store_examples(dataset, client, record=options.is_stored, limit=int(options.dry_run))
+    store = store_of(examples.client)
     earlier = members_of(store, name) if resume else []
     if earlier:
-        staged = _as_before(staged, earlier[0], repetitions, options.log)
+        examples = _as_before(examples, earlier[0], options.repetitions, options.log)
         assert earlier[0].sweep
         margin = earlier[0].sweep.margin if margin is None else margin
         if race is None and earlier[0].sweep.metric:
             metric = race_metric(earlier[0].sweep.metric, scorers)
     elif resume:
         options.log.warning(f"There is no sweep {name!r} to resume, so it starts now.")
-    staged = staged.clustered_by(earlier[0].cluster if earlier and cluster is None else cluster)
+    examples = examples.clustered_by(earlier[0].cluster if earlier and cluster is None else cluster)
     margin = float(margin or 0)
 
     first = earlier[0].sweep if earlier else None
     stored, plans = {canonical(each.params): each for each in earlier}, []
-    shared = Membership(first.id if first else new_id(), first.name if first else name, 0)
+    sweep_id, name = (first.id, first.name) if first else (new_id(), name)
     for index, (title, values, labelled, step) in enumerate(variants):
         if old := stored.pop(canonical(values), None):
             plan = plan_resume(store, old, step, scorers, allow_changed, options.log)
         else:
-            title, text = f"{shared.name}/{title}", experiment_description
-            plan = staged.plan(title, step, scorers, repetitions, text, metadata, values)
+            settings = options.repetitions, options.description, options.metadata, values
+            plan = examples.plan(f"{name}/{title}", step, scorers, *settings)
         # A drop was judged by the old scores and clusters.
-        stands = old and not _is_rescored(old, plan.record) and old.cluster == staged.cluster
+        stands = old and not _is_rescored(old, plan.record) and old.cluster == examples.cluster
         drop = old.drop if old and stands else None
-        place = Membership(shared.id, shared.name, index, labelled, metric, margin, drop)
-        member = replace(plan.record, sweep=place, cluster=staged.cluster)
-        plans.append(replace(plan, record=member, summary_evaluators=summarisers))
+        place = Membership(sweep_id, name, index, labelled, metric, margin, drop)
+        member = replace(plan.record, sweep=place, cluster=examples.cluster)
+        plans.append(replace(plan, record=member))
 
-    sides = [(Outlines(store, plan.record), np.arange(staged.example_count)) for plan in plans]
-    ids = [each.id for each in sides[0][0].rows]
-    order = sweep_order(ids, clusters_among(sides, None))
-    keys = [(ordinal, ids[ordinal]) for group in order for ordinal in group]
-    plans = [replace(plan, order=keys) for plan in plans]
-
-    racing = None
-    results = [load_results(store, plan.record) for plan in plans if not plan.is_new]
-    if metric is not None:
-        racing = Racing([plan.record for plan in plans], order, metric, margin, alpha, options.log)
-        racing.replay(results)
-    full_runs = len(plans) * staged.full_count * repetitions if dry_run else None
-    return launch_sweep(staged.client, plans, results, racing, options, margin, alpha, full_runs)
+    plans, racing = line_up_plans(plans, metric, margin, alpha, options.log)
+    launched = launch(
+        examples.client, plans, options, full_count=examples.full_count, sweep=place, racing=racing
+    )
+    members = members_of(store, sweep_id)
+    return SweepOutcome(sweep_of(examples.client, members), members, launched, place, alpha)
 
 
-def _as_before(staged: Staged, member: ExperimentRecord, repetitions: int, log: Log) -> Staged:
+def _as_before(
+    examples: StoredExamples, member: ExperimentRecord, repetitions: int, log: Log
+) -> StoredExamples:
     """Variants are compared example by example, so a resume keeps to the recorded ones."""
-    if member.selection.dataset_id != staged.selection.dataset_id:
+    if member.selection.dataset_id != examples.selection.dataset_id:
         raise UsageError(
             f"{member.name!r} ran on another dataset, or on other examples of no dataset. "
             "Resume with the same, or leave out resume=True to start a new sweep."
         )
     if member.repetitions != repetitions:
         raise UsageError(f"{member.name!r} ran with repetitions={member.repetitions}. Pass that.")
-    if member.selection != staged.selection:
+    if member.selection != examples.selection:
         log.warning(
             f"The sweep goes on with the examples that it began with, of version "
             f"{member.selection.version_id}."
         )
-    return staged._replace(selection=member.selection, example_count=member.example_count)
+    return examples._replace(selection=member.selection, example_count=member.example_count)
 
 
 def _is_rescored(old: ExperimentRecord, new: ExperimentRecord) -> bool:
     return any(
         each.revision != new.evaluators[name].revision for name, each in old.evaluators.items()
     )
+
+
+def _replayed(results: list[Results]) -> list[str]:
+    found = list(map(replays_in, results))
+    calls, ages, saved = (
+        [each[name] for each in found] for name in ("cached_calls", "cached_age", "saved")
+    )
+    oldest = max(age or 0 for age in ages)
+    return savings(0, sum(calls), oldest, None if None in saved else sum(saved))

@@ -94,11 +94,11 @@ def with_files_read(
     how = given({name: arguments.pop(name) for name in (*_FLAGS, *_OF_FILES, "evaluators")})
 
     def read_file(path: str, system: str | None, name: str) -> Found:
-        from evalbook.api.importing import import_experiment
+        from evalbook.api.importing import launch_import
         from evalbook.cli.running import call
 
         usual = {"evaluators": (), "summary_evaluators": (), "name": name, "record": False}
-        ending = call(import_experiment, path, **usual | how | given({"system": system}))
+        ending = call(launch_import, path, **usual | how | given({"system": system}))
         return resolve(ending.experiment, client=None)[0]
 
     if not how:

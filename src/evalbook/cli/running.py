@@ -1,24 +1,23 @@
 """`evalbook run`, `resume` and `evaluate`."""
 
 import contextlib
-import contextvars
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from evalbook.analysis.summary import Summary
-from evalbook.api.finding import (
-    resolve,
-)
-from evalbook.api.launch import Ending, report_ending
-from evalbook.api.running import evaluate_experiment, resume_experiment, run_experiment
+from evalbook.api.finding import resolve
+from evalbook.api.launch import Outcome
+from evalbook.api.running import launch_resume, launch_run, launch_scoring
 from evalbook.cli.common import client_option, json_option, options, param_option, show, show_json
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.loading import Written, for_tasks, load, load_evaluators
 from evalbook.errors import UsageError
+
+Returned = TypeVar("Returned")
 
 
 def json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
@@ -117,7 +116,7 @@ new_run_options = options(
 @engine_options
 def run(as_json: bool, **arguments: Any) -> None:
     """Run a task on every example of a dataset, and score its outputs."""
-    _report(call_new_run(run_experiment, **arguments), as_json)
+    _report(call_new_run(launch_run, **arguments), as_json)
 
 
 @click.command()
@@ -138,7 +137,7 @@ def resume(experiment: str, task: str | None, as_json: bool, **arguments: Any) -
     locations = {name: each.code.location for name, each in record.evaluators.items()}
     arguments["evaluators"] = arguments["evaluators"] or locations
     arguments["summary_evaluators"] = arguments["summary_evaluators"] or record.summary_locations
-    _report(call(resume_experiment, record.id, task=task, **arguments), as_json)
+    _report(call(launch_resume, record.id, task=task, **arguments), as_json)
 
 
 @click.command()
@@ -153,31 +152,28 @@ def evaluate(experiment: str, as_json: bool, **arguments: Any) -> None:
 
     A baseline file, such as main.db, is scored in place.
     """
-    _report(call(evaluate_experiment, experiment, **arguments), as_json)
+    _report(call(launch_scoring, experiment, **arguments), as_json)
 
 
 def call_new_run(
-    function: Callable[..., object],
+    function: Callable[..., Returned],
     dataset: str,
     version: str | None,
     splits: tuple[str, ...],
     dry_run: int | None,
     **arguments: Any,
-) -> Any:
+) -> Returned:
     part = {"dataset_name": dataset, "version_id": version, "splits": splits or None}
     arguments["dry_run"] = False if dry_run is None else dry_run
     return call(function, part if version or splits else dataset, **arguments)
 
 
-def call(function: Callable[..., object], subject: object, **arguments: Any) -> Any:
-    """Load the code that the arguments name, and return the ending in place of printing it."""
+def call(function: Callable[..., Returned], subject: object, **arguments: Any) -> Returned:
+    """Load the code that the arguments name, and call one of the `launch_` functions with it."""
     no_cache, refresh = arguments.pop("no_cache", False), arguments.pop("refresh_cache", False)
     if no_cache and refresh:
         raise UsageError("--no-cache writes nothing, and --refresh-cache writes all. Pass one.")
     arguments["cache"] = "refresh" if refresh else not no_cache
-    endings: list[Any] = []
-    context = contextvars.copy_context()
-    context.run(report_ending.set, endings.append)
     with contextlib.redirect_stdout(sys.stderr):  # A task's prints would spoil the result.
         if "task" in arguments:
             arguments["task"] = load(arguments["task"])
@@ -189,26 +185,26 @@ def call(function: Callable[..., object], subject: object, **arguments: Any) -> 
         for key in ("evaluators", "summary_evaluators"):
             arguments[key] = load_evaluators(arguments[key])
         try:
-            context.run(function, subject, **arguments)
+            return function(subject, **arguments)
         except SystemExit:  # SIGTERM, which this command reports as any other interruption.
             raise KeyboardInterrupt from None
-    return endings[0]
 
 
-def print_ending(ending: Ending, as_json: bool) -> Summary:
-    experiment, comparison = ending.experiment, ending.comparison
+def print_ending(outcome: Outcome, as_json: bool) -> Summary:
+    experiment, comparison = outcome.experiment, outcome.comparison
     summary = experiment.summary()
     if as_json:
         compared = {"comparison": comparison.to_dict()} if comparison else {}
         show_json(experiment_json(experiment, summary) | compared)
     else:
-        show(*ending.shown(summary))
+        show(*outcome.shown(summary))
     return summary
 
 
-def _report(ending: Ending, as_json: bool) -> None:
-    summary, comparison = print_ending(ending, as_json), ending.comparison
+def _report(outcome: Outcome, as_json: bool) -> None:
+    summary, comparison = print_ending(outcome, as_json), outcome.comparison
     finished = comparison.candidate.finished if comparison else summary.status == "COMPLETED"
-    errored = ending.has_unstored_errors or any(each.errored for each in summary.metrics.values())
+    # An evaluator that never scored keeps its earlier scores, so the summary does not show it.
+    errored = outcome.stats.never_scored or any(each.errored for each in summary.metrics.values())
     if summary.failed or errored or summary.total_errors or not finished:
         raise click.exceptions.Exit(1)

@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from evalbook.api import sweeps
-from evalbook.api.launch_sweep import SweepEnding
 from evalbook.cli.common import (
     assignments,
     show,
@@ -62,7 +61,7 @@ def sweep(race: str | None, no_race: bool, as_json: bool, **arguments: Any) -> N
     if no_race and race is not None:
         raise click.UsageError("Choose --race or --no-race, not both.")
     chosen = False if no_race else True if race == "" else race
-    ending: SweepEnding = call_new_run(sweeps.sweep, race=chosen, **arguments)
+    ending = call_new_run(sweeps.launch_sweep, race=chosen, **arguments)
     if as_json:
         variants = list(map(experiment_json, ending.sweep.experiments))
         found = {"ranking": ending.ranking and ending.ranking.to_dict(), "notes": ending.notes}

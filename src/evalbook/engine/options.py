@@ -1,20 +1,62 @@
-"""The settings of one call of the engine, checked before anything runs."""
+"""A run's options: the keywords that functions take, their defaults, and their checks.
+
+`run_experiment` documents them. Any other function takes a group as `**options: Unpack[...]`.
+"""
 
 import logging
 import math
 import numbers
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict
 
-from evalbook.errors import UsageError, require_extra
+from opentelemetry.trace import TracerProvider
+
+from evalbook.binding.signature import read_params
+from evalbook.binding.steps import Evaluators, Step, summary_steps
+from evalbook.errors import DataError, UsageError, require_extra
 from evalbook.tracing.capture import check_provider
 from evalbook.tracing.prices import Prices
-from evalbook.values import printable
+from evalbook.values import Json, printable, to_plain_json
 
 CacheMode: TypeAlias = bool | Literal["refresh"]
+
+
+class EngineOptions(TypedDict, total=False):
+    """For every function that runs users' code."""
+
+    concurrency: int
+    logger: Any
+    progress: bool | None
+    tracer_provider: TracerProvider | None
+    set_global_tracer_provider: bool
+    use_batch_span_processor: bool
+    timeout: float | None
+    retries: int
+    rate_limit: float | None
+    max_cost: float | None
+    prices: Prices | None
+    summary_evaluators: Evaluators
+    executor: Any
+    cache: CacheMode
+
+
+class RecordOptions(EngineOptions, total=False):
+    """For those that also make a new experiment."""
+
+    params: Mapping[str, Any] | None
+    experiment_description: str | None
+    experiment_metadata: Mapping[str, Any] | None
+    record: bool
+
+
+class NewRunOptions(RecordOptions, total=False):
+    """For those that make it by calling a task."""
+
+    repetitions: int
+    dry_run: bool | int
 
 
 class Log:
@@ -34,23 +76,47 @@ def _escaping(write: Callable[[str], object]) -> Callable[[str], object]:
     return lambda message: write(printable(message))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Options:
+    """The options of one call, checked before anything runs."""
+
     concurrency: int = 1
+    logger: Any = None
+    progress: bool | None = None
+    tracer_provider: Any = None
+    set_global_tracer_provider: bool = True
+    use_batch_span_processor: bool = True
     timeout: float | None = None
     retries: int = 0
     rate_limit: float | None = None
     max_cost: float | None = None
     prices: Prices | None = None
-    tracer_provider: Any = None
-    set_global_tracer_provider: bool = True
-    use_batch_span_processor: bool = True
+    summary_evaluators: Evaluators = None
     executor: Any = None
     cache: CacheMode = True
-    progress: bool | None = None
-    log: Log = field(default_factory=Log)
+    params: Mapping[str, Any] | None = None
+    experiment_description: str | None = None
+    experiment_metadata: Mapping[str, Any] | None = None
+    record: bool = True
+    repetitions: int = 1
+    dry_run: bool | int = False
+
+    log: Log = field(init=False)
+    summarisers: Sequence[Step] = field(init=False)
+    json_params: dict[str, Json] = field(init=False)
+    description: str | None = field(init=False)
+    metadata: dict[str, Json] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.log = Log(self.logger)
+        self.summarisers = summary_steps(self.summary_evaluators)
+        self.json_params = read_params(self.params)
+        description = self.experiment_description
+        self.description = None if description is None else str(description)
+        self.metadata = _read_metadata(self.experiment_metadata)
+        require_count("repetitions", self.repetitions, least=1)
+        if not isinstance(self.dry_run, bool):
+            require_count("dry_run", self.dry_run, least=1)
         require_count("concurrency", self.concurrency, least=1)
         require_count("retries", self.retries, least=0)
         for name in ("timeout", "rate_limit", "max_cost"):
@@ -67,6 +133,10 @@ class Options:
         check_provider(self.tracer_provider)
         if self.executor is not None:
             self._check_executor()
+
+    @property
+    def is_stored(self) -> bool:
+        return self.record and not self.dry_run
 
     @property
     def processes(self) -> int | None:
@@ -98,6 +168,15 @@ class Options:
 def require_count(name: str, value: Any, *, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
+
+
+def _read_metadata(metadata: object) -> dict[str, Json]:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise UsageError(f"experiment_metadata must be a dict, not {type(metadata).__name__}.")
+    try:
+        return dict(to_plain_json(metadata or {}, "experiment_metadata"))
+    except DataError as error:
+        raise UsageError(str(error)) from None
 
 
 def _is_dask_client(executor: Any) -> bool:

@@ -59,7 +59,7 @@ class RunStats:
         """The counts and the spending of several plans."""
         total = cls()
         for each in parts:
-            for name in ("done", "tasks", "failed", "errored", "microseconds"):
+            for name in ("done", "tasks", "failed", "errored", "microseconds", "never_scored"):
                 setattr(total, name, getattr(total, name) + getattr(each, name))
             total.task_spending = total.task_spending.plus(each.task_spending)
             total.evaluator_spending = total.evaluator_spending.plus(each.evaluator_spending)

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from evalbook.analysis.results import Indices, Results, example_means
+from evalbook import words
+from evalbook.analysis.groups import Outlines, clusters_among
+from evalbook.analysis.results import Indices, Results, example_means, load_results
 from evalbook.analysis.stopping import Scale
 from evalbook.binding.evaluator import BOOLEAN_LABELS
 from evalbook.binding.steps import Step
@@ -268,3 +270,58 @@ class Racing:
             f"{self._metric!r} gave a score outside {self._scale.bounds}, so the race drops no "
             "more. Declare its range, by as_evaluator(..., bounds=(low, high))."
         )
+
+
+def line_up_plans(
+    plans: list[Plan], metric: str | None, margin: float, alpha: float, log: Log
+) -> tuple[list[Plan], Racing | None]:
+    """Give a sweep's plans one order of examples, and a race if there is a metric to race on."""
+    records, store = [plan.record for plan in plans], plans[0].store
+    sides = [(Outlines(store, each), np.arange(each.example_count)) for each in records]
+    ids = [each.id for each in sides[0][0].rows]
+    order = sweep_order(ids, clusters_among(sides, None))
+    keys = [(ordinal, ids[ordinal]) for group in order for ordinal in group]
+    stored = [load_results(store, plan.record) for plan in plans if not plan.is_new]
+    racing = None
+    if metric is not None:
+        racing = Racing(records, order, metric, margin, alpha, log)
+        racing.replay(stored)
+    _count_earlier_scores(plans, stored)
+    return [replace(plan, order=keys) for plan in plans], racing
+
+
+def _count_earlier_scores(plans: list[Plan], stored: list[Results]) -> None:
+    """So that the standings of a resume take up where they were."""
+    stats = {plan.record.id: plan.stats for plan in plans}
+    for results in stored:
+        for name, grid in results.metrics.items():
+            if count := int((~np.isnan(grid.score)).sum()):
+                stats[results.record.id].scores[name] = float(np.nansum(grid.score)), count
+
+
+def store_drops(plans: list[Plan], running: list[Plan], racing: Racing) -> None:
+    ran = {plan.record.id for plan in running}
+    for plan in plans:
+        if last := plan.stats.final_record if plan.record.id in ran else plan.record:
+            marked = plan.stats.final_record = racing.marked(last)
+            if marked is not last:
+                plan.store.replace_experiment(marked, last.owner.token if last.owner else None)
+
+
+def race_savings(results: list[Results]) -> str:
+    planned = sum(each.record.planned_runs for each in results)
+    dropped = [each for each in results if each.record.drop]
+    if not dropped:
+        return "The race dropped no variant, so it saved nothing."
+    calls, dollars = 0, 0.0
+    for each in dropped:
+        # What the cache replays would not have been paid for anyway.
+        made, judging = int(each.runs.present.sum()), each.evaluator_usage.paid
+        cost = each.runs.paid[each.runs.present].sum() + (np.nan if judging is None else judging)
+        calls += each.record.planned_runs - made
+        dollars += cost / made * (each.record.planned_runs - made)
+    money = f", and about {words.dollars(dollars)}" if dollars > 0 else ""
+    return (
+        f"The race dropped {words.count(len(dropped), 'variant')}, which saved {calls:,} of "
+        f"{planned:,} calls of the task ({calls / planned:.0%}){money}."
+    )

@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -31,7 +31,7 @@ from evalbook.tracing.capture import connect
 
 _POSITION = attrgetter("position")
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _awaiter: ContextVar[Stop | None] = ContextVar("awaiter", default=None)
 """Set on the thread on which `awaited` calls a function."""
@@ -200,7 +200,7 @@ def run_plans(plans: Sequence[Plan], options: Options) -> None:
         raise asyncio.CancelledError
 
 
-async def awaited(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
+async def awaited(function: Callable[[], Returned]) -> Returned:
     """Call a blocking function on a thread, and run its plans on this loop.
 
     A cancellation is an interruption.
@@ -216,12 +216,12 @@ async def awaited(function: Callable[..., Result], arguments: Mapping[str, Any])
     def call() -> Any:
         _awaiter.set(stop)
         try:
-            return function(**arguments)
+            return function()
         except BaseException as error:
             errors.append(error)
 
     with listening(on_signal, only_unhandled=True):
-        calling: asyncio.Future[Result] = thread.run(call)
+        calling: asyncio.Future[Returned] = thread.run(call)
         thread.close()
         while not calling.done():
             try:
