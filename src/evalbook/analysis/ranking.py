@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import InitVar, dataclass, replace
 from typing import TYPE_CHECKING
@@ -18,8 +17,9 @@ from evalbook.analysis.groups import NO_VALUE, SliceName, names_of
 from evalbook.analysis.lineup import Lineup
 from evalbook.analysis.results import Floats, Indices, cost_is_known
 from evalbook.analysis.summary import latency_percentiles, within
+from evalbook.arguments import require_margin
 from evalbook.binding.fingerprints.changes import changed_parts
-from evalbook.errors import UsageError, require_extra
+from evalbook.errors import require_extra
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import Direction, Drop
 from evalbook.stats.means import PairedTest, Values, mean_interval, paired_test
@@ -196,12 +196,6 @@ class Ranking(Reported):
 
         rows = (vars(each) | {"experiment": each.experiment.name} for each in self.entries)
         return pandas.json_normalize(list(rows), max_level=1)
-
-
-def require_margin(margin: object) -> None:
-    is_number = isinstance(margin, numbers.Real) and not isinstance(margin, bool)
-    if not is_number or not 0 <= margin < math.inf:  # type: ignore[operator]
-        raise UsageError(f"margin is the size of a loss, a number from 0 up, not {margin!r}.")
 
 
 def lineup_of(ranking: Ranking) -> Lineup:

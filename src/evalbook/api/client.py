@@ -4,11 +4,8 @@ import os
 import weakref
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-from evalbook import words
-from evalbook.errors import UsageError
 from evalbook.store.locations import for_pickle, open_store, resolve, scratch_store, without_secrets
 from evalbook.store.protocol import ClosableStore, Store
-from evalbook.values import storable
 
 Holder = TypeVar("Holder")
 
@@ -104,11 +101,3 @@ def remembering(client: Client, record: Holder) -> Holder:
     """Let a frozen record stand for its stored self in later calls."""
     object.__setattr__(record, "_client", client)
     return record
-
-
-def read_name(name: object, noun: str) -> str:
-    if not isinstance(name, str) or not name.strip():
-        raise UsageError(
-            f"The {noun}'s name must be text that is not empty, not {words.brief(repr(name))}."
-        )
-    return storable(name)

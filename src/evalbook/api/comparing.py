@@ -1,8 +1,6 @@
 """Comparing experiments, and gating on them."""
 
 import logging
-import math
-import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,10 +17,9 @@ from evalbook.api.finding import (
     file_reader,
     resolve,
 )
-from evalbook.api.labels import require_alpha
+from evalbook.arguments import is_finite, require_alpha, require_count
 from evalbook.binding.steps import Evaluators
 from evalbook.engine.jobs import shuffled
-from evalbook.engine.options import require_count
 from evalbook.errors import CheckFailed, UsageError
 from evalbook.evaluators.summaries import summary_metrics, with_totals
 from evalbook.report import comparison_words as wording
@@ -244,10 +241,6 @@ def _loaded(found: Found) -> Results:
     return replace(load_results(*found.stored), reference=found.file)
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
 def _read_names(metrics: object) -> list[str]:
     names = (
         [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else [*metrics]
@@ -261,7 +254,7 @@ def _read_limits(option: str, limits: object) -> dict[str, float]:
     if limits is None:
         return {}
     if not isinstance(limits, Mapping) or not all(
-        isinstance(name, str) and _is_number(limit) for name, limit in limits.items()
+        isinstance(name, str) and is_finite(limit) for name, limit in limits.items()
     ):
         raise UsageError(
             f"{option} must give each metric a finite number, as in {{'correct': 0.1}}, "

@@ -8,8 +8,9 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from evalbook import words
-from evalbook.api.client import Client, ClientLike, client_for, location_of, read_name, store_of
+from evalbook.api.client import Client, ClientLike, client_for, location_of, store_of
 from evalbook.api.transfer import Announce, export_sheet, importing
+from evalbook.arguments import read_name
 from evalbook.datasets import curation
 from evalbook.datasets.curation import DatasetDiff, warning_of_undoing
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest

@@ -9,15 +9,15 @@ from evalbook.analysis.explanation import Explanation, explain
 from evalbook.analysis.groups import Cluster, Key
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.api.client import Client, ClientLike, client_for, read_name, remembering, store_of
+from evalbook.api.client import Client, ClientLike, client_for, remembering, store_of
 from evalbook.api.datasets import Dataset, find_dataset
 from evalbook.api.finding import (
     ExperimentLike,
     resolve,
 )
 from evalbook.api.transfer import export_sheet
+from evalbook.arguments import read_name, require_count
 from evalbook.binding.signature import read_params
-from evalbook.engine.options import require_count
 from evalbook.engine.writer import unsaved_path
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
 from evalbook.evaluators.summaries import subject_for

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, Unpack
 
-from evalbook.api.client import ClientLike, ScratchClient, client_for, read_name, store_of
+from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.experiments import Experiment
 from evalbook.api.launch import Outcome, launch
 from evalbook.api.planning import DatasetLike, store_examples
 from evalbook.api.signatures import as_keywords, awaitable, takes_options
+from evalbook.arguments import read_name
 from evalbook.binding.steps import Evaluators, evaluator_steps
 from evalbook.engine.options import Options, RecordOptions
 from evalbook.engine.plans import Plan, plan_scoring

@@ -1,6 +1,5 @@
 """People's labels on runs, and how far a judge agrees with them."""
 
-import numbers
 import weakref
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from evalbook.api.finding import (
     file_reader,
     resolve,
 )
+from evalbook.arguments import require_alpha
 from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name, read_results
 from evalbook.errors import DataError, NotFoundError, UsageError
 from evalbook.records import EvaluationResult, EvaluationRun, Run
@@ -115,11 +115,6 @@ def agreement(
     require_alpha(alpha)
     [found] = resolve(experiment, client=client, read_file=file_reader([judge, human]))
     return measure_agreement(load_results(*found.stored), judge, human, alpha)
-
-
-def require_alpha(alpha: object) -> None:
-    if not isinstance(alpha, numbers.Real) or not 1e-12 <= float(alpha) < 1:
-        raise UsageError(f"alpha must be a number between 0 and 1, such as 0.05, not {alpha!r}.")
 
 
 def read_annotator(given: object) -> str:

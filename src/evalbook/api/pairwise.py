@@ -21,9 +21,9 @@ from evalbook.api.finding import (
     file_reader,
     resolve,
 )
-from evalbook.api.labels import require_alpha
 from evalbook.api.launch import showing
 from evalbook.api.planning import store_examples
+from evalbook.arguments import require_alpha
 from evalbook.binding.steps import task_step
 from evalbook.engine.options import Options
 from evalbook.engine.scheduler import run_plans

@@ -19,7 +19,7 @@ from evalbook.api.finding import (
     resolve,
     systems_in,
 )
-from evalbook.api.labels import require_alpha
+from evalbook.arguments import require_alpha
 from evalbook.binding.steps import Evaluators
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.evaluators.summaries import stored_classifications, summary_metrics

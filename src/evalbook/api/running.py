@@ -12,13 +12,14 @@ from typing import Any, Unpack
 from opentelemetry.trace import TracerProvider
 
 from evalbook.analysis.results import load_results
-from evalbook.api.client import ClientLike, read_name
+from evalbook.api.client import ClientLike
 from evalbook.api.comparing import compare_loaded
 from evalbook.api.experiments import Experiment
 from evalbook.api.finding import ExperimentLike, Found, SeveralTagged, file_reader, resolve
 from evalbook.api.launch import Outcome, launch
 from evalbook.api.planning import DatasetLike, store_examples
 from evalbook.api.signatures import awaitable, takes_options
+from evalbook.arguments import read_name
 from evalbook.binding.grids import stored_arguments
 from evalbook.binding.steps import Evaluators, evaluator_steps, task_step
 from evalbook.engine.early_stopping import stopping_early

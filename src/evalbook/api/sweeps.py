@@ -8,16 +8,16 @@ from typing import Literal, Unpack
 from rich.console import Group, RenderableType
 
 from evalbook import words
-from evalbook.analysis.ranking import Ranking, require_margin
+from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import Results, load_results
 from evalbook.analysis.summary import replays_in
-from evalbook.api.client import ClientLike, read_name, store_of
+from evalbook.api.client import ClientLike, store_of
 from evalbook.api.finding import members_of
-from evalbook.api.labels import require_alpha
 from evalbook.api.launch import Outcome, launch
 from evalbook.api.planning import DatasetLike, StoredExamples, store_examples
 from evalbook.api.ranking import Sweep, rank_results, scored_metrics, sweep_of
 from evalbook.api.signatures import as_keywords, awaitable, takes_options
+from evalbook.arguments import read_name, require_alpha, require_margin
 from evalbook.binding.grids import Grid, Tasks, expand_grid
 from evalbook.binding.steps import Evaluators, evaluator_steps
 from evalbook.engine.options import Log, NewRunOptions, Options

@@ -12,18 +12,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 from evalbook import words
-from evalbook.api.client import (
-    Client,
-    ClientLike,
-    ScratchClient,
-    client_for,
-    location_of,
-    read_name,
-    store_of,
-)
+from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, location_of, store_of
 from evalbook.api.experiments import find_run
-from evalbook.datasets.curation import require_seed
-from evalbook.engine.options import require_count
+from evalbook.arguments import read_name, require_count, require_seed
 from evalbook.errors import NotFoundError, UsageError, no_room, suggest
 from evalbook.importers.otlp_files import spans_in_file
 from evalbook.records import Span, Trace

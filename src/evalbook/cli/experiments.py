@@ -22,6 +22,7 @@ from evalbook.api.experiments import (
 from evalbook.api.finding import (
     resolve,
 )
+from evalbook.arguments import require_count
 from evalbook.cli import naming
 from evalbook.cli.common import (
     client_option,
@@ -36,7 +37,6 @@ from evalbook.cli.common import (
     yes_option,
 )
 from evalbook.cli.comparing import html_option, write_file
-from evalbook.engine.options import require_count
 from evalbook.records import ExperimentInfo, Run, Usage
 from evalbook.report.summary import show_summary
 from evalbook.report.terminal import table, text

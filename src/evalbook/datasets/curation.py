@@ -12,8 +12,8 @@ from typing import Any
 
 from evalbook import words
 from evalbook.api.transfer import Announce, importing
+from evalbook.arguments import require_count, require_seed
 from evalbook.datasets.edits import Additions, corrected
-from evalbook.engine.options import require_count
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.files.options import SourceOptions
 from evalbook.records import Example
@@ -148,11 +148,6 @@ def _known_ids(store: Store, dataset: DatasetRow, given: object, outcome: str) -
             f"{', …' if unknown[_MAX_IDS_SHOWN:] else ''}. {outcome}"
         )
     return ids
-
-
-def require_seed(seed: object) -> None:
-    if isinstance(seed, bool) or not isinstance(seed, Integral):
-        raise UsageError(f"seed takes a whole number, not {seed!r}.")
 
 
 def _read_ids(given: object) -> Iterator[str]:

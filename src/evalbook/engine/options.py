@@ -4,8 +4,6 @@
 """
 
 import logging
-import math
-import numbers
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from opentelemetry.trace import TracerProvider
 
+from evalbook.arguments import is_finite, require_count
 from evalbook.binding.signature import read_params
 from evalbook.binding.steps import Evaluators, Step, summary_steps
 from evalbook.errors import DataError, UsageError, require_extra
@@ -121,7 +120,7 @@ class Options:
         require_count("retries", self.retries, least=0)
         for name in ("timeout", "rate_limit", "max_cost"):
             value = getattr(self, name)
-            if value is not None and not (_is_amount(value) and value > 0):
+            if value is not None and not (is_finite(value) and value > 0):
                 raise UsageError(f"{name} must be a number above 0, or None, not {value!r}.")
         if self.prices is not None and not _is_price_list(self.prices):
             raise UsageError(
@@ -165,11 +164,6 @@ class Options:
             )
 
 
-def require_count(name: str, value: Any, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
-
-
 def _read_metadata(metadata: object) -> dict[str, Json]:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise UsageError(f"experiment_metadata must be a dict, not {type(metadata).__name__}.")
@@ -186,16 +180,11 @@ def _is_dask_client(executor: Any) -> bool:
     )
 
 
-def _is_amount(value: Any) -> bool:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_number and bool(0 <= value < math.inf)
-
-
 def _is_price_list(prices: object) -> bool:
     return isinstance(prices, Mapping) and all(
         isinstance(model, str)
         and isinstance(pair, tuple | list)
         and len(pair) == 2
-        and all(map(_is_amount, pair))
+        and all(is_finite(price) and price >= 0 for price in pair)
         for model, pair in prices.items()
     )

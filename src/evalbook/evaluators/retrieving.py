@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Collection, Sequence
 
+from evalbook.arguments import require_count
 from evalbook.binding.evaluator import Evaluator, Identity
-from evalbook.engine.options import require_count
 from evalbook.errors import DataError
 from evalbook.evaluators.fields import Fields, quoted, unit_evaluator, unpacked, unwrapped
 from evalbook.records import EvaluationResult, Span

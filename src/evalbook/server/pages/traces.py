@@ -7,9 +7,9 @@ from typing import Annotated, get_args
 from fastapi import Form, Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.api.client import read_name
 from evalbook.api.datasets import create_dataset, dataset_row, get_dataset
 from evalbook.api.traces import read_filter, require_project, trace_rows
+from evalbook.arguments import read_name
 from evalbook.datasets.examples import example_of
 from evalbook.errors import DataError, NotFoundError, UsageError
 from evalbook.report.html.environment import url
