@@ -76,9 +76,7 @@ class Evaluator(Generic[Arguments, Returned]):
     bounds: tuple[float, float] | None = None
     precheck: Callable[[Iterable[Example]], None] | None = field(default=None, repr=False)
     """Given the examples before any task runs. It raises if the evaluator cannot work."""
-    shows_image: Callable[[Example], bool] | None = field(default=None, repr=False)
-    """Whether a judge is shown an image of this example, which the first release sent as text."""
-    choices: dict[str, float] | None = field(default=None, repr=False, compare=False)
+    choices: dict[str, float] | None = field(default=None, repr=False, hash=False)
     """The score of each label that a judge can give, which people are offered too."""
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:

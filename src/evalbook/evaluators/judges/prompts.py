@@ -1,7 +1,6 @@
 """A judge's prompt: its variables, such as `{output}`, its media, and the ready-made ones."""
 
 import base64
-import contextlib
 import itertools
 import re
 import secrets
@@ -257,15 +256,6 @@ class Template:
             raise UsageError(
                 f"No example supplies the prompt's {waiting[0].written}. {problems[waiting[0]]}"
             )
-
-    def shows_image(self, example: Example) -> bool:
-        for each in self.variables:
-            with contextlib.suppress(DataError):
-                if each.name in EXAMPLE_NAMES:
-                    text = as_text(self._value(each, example_value(example, each.name)))
-                    if any(isinstance(piece, Image) for piece in pieces_of(text, each.written)):
-                        return True
-        return False
 
     def _value(self, variable: Variable, value: Any) -> Json:
         if variable.name == "trace" and variable.keys and variable.keys[0] in READINGS:

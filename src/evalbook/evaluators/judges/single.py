@@ -67,7 +67,7 @@ def llm_judge(
     made = judge.evaluator(
         evaluate, template.names, identity, name, bounds, template.require_supplied
     )
-    return replace(made, shows_image=template.shows_image, choices=scores)
+    return replace(made, choices=scores)
 
 
 def _require_variables(template: Template) -> None:
