@@ -6,6 +6,7 @@ from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
+from evalbook.analysis.pairwise import Judgement, Pairwise
 from evalbook.analysis.ranking import Effect, Entry, Ranking
 from evalbook.analysis.summary import Metric, Summary, Unpriced
 from evalbook.api.caching import cached, clear_cache
@@ -30,7 +31,7 @@ from evalbook.api.experiments import (
 )
 from evalbook.api.importing import async_import_experiment, import_experiment
 from evalbook.api.labels import add_evaluation, agreement
-from evalbook.api.pairwise import Judgement, Pairwise, pairwise
+from evalbook.api.pairwise import pairwise
 from evalbook.api.ranking import Sweep, get_sweep, rank
 from evalbook.api.running import (
     async_evaluate_experiment,

@@ -1,5 +1,6 @@
 """Numbers and users' values as short phrases, the same in every medium."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable
@@ -48,7 +49,7 @@ def listed(phrases: Iterable[str], most: int = 5) -> str:
 
 def first_few(phrases: Iterable[str], most: int = 5) -> str:
     """As "a, b, …", where the count is told elsewhere."""
-    phrases = list(phrases)
+    phrases = list(itertools.islice(phrases, most + 1))
     return ", ".join([*phrases[:most], "…"] if len(phrases) > most else phrases)
 
 
@@ -99,6 +100,20 @@ def dollars(cost: float | None) -> str:
     if cost is None:
         return "cost unknown"
     return f"${cost:,.2f}" if cost == 0 or round(cost, 6) >= 0.1 else f"${cost:.6f}".rstrip("0")
+
+
+def examples_needed(needed: int, present: int) -> str:
+    """A rough count of examples to two digits, which stays above those that there are."""
+    return f"{max(present + 1, int(float(f'{needed:.2g}'))):,}"
+
+
+def confidence(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}%"
+
+
+def tail(text: str, start: int) -> str:
+    """From `start` on, with a mark for what is left out."""
+    return f"…{text[start:]}" if start else text
 
 
 def usage(spent: Usage) -> str:

@@ -10,6 +10,7 @@ from support import only_run, run
 
 import evalbook as eb
 from evalbook.attachments import digest_of
+from evalbook.report import forms
 from evalbook.report.html import documents
 
 SCRIPT = '<script>console.error("it ran")</script>'
@@ -84,10 +85,10 @@ def test_a_click_shows_an_image_at_full_size_and_leaves_the_keys_working(browser
 
 def test_a_report_holds_them_as_far_as_it_has_room(browser, home, monkeypatch):  # noqa: F811
     found = eb.compare(*experiments())
-    (home / "report.html").write_bytes(documents.comparison_report(found))
+    (home / "report.html").write_text(forms.as_html(found, "report"), "utf-8")
     with visiting(browser) as page:
         page.goto((home / "report.html").as_uri())
         require_shown(page, SCRIPT * 2)
     monkeypatch.setitem(documents._ATTACHMENT_BYTES, "report", 1000)
-    text = documents.comparison_report(found).decode()
+    text = forms.as_html(found, "report")
     assert "Left out for its size" in text and "<audio" not in text and "<img" in text

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from evalbook.analysis.display import Displayed
+from evalbook.analysis.display import Reported
 from evalbook.analysis.groups import Outlines, own_clusters
 from evalbook.analysis.results import Flags, Floats, Results, ScoreGrid, example_means
 from evalbook.analysis.summary import likely_bounds
@@ -152,7 +152,7 @@ def _votes(answers: list[Answer]) -> list[str | float | None]:
 
 
 @dataclass(frozen=True, repr=False)
-class Agreement(Displayed):
+class Agreement(Reported):
     """How often a judge says what people say, and its mean once corrected by their labels."""
 
     judge: str
@@ -176,17 +176,17 @@ class Agreement(Displayed):
     of the judge's usual verdicts has no label."""
     interval: Interval | None
     alpha: float
-    annotators: list[str | None] = field(default_factory=list, kw_only=True, compare=False)
+    annotators: list[str | None] = field(default_factory=list, kw_only=True)
     """Who labelled. `None` stands for the labels that have no name."""
-    shared: int = field(default=0, kw_only=True, compare=False)
+    shared: int = field(default=0, kw_only=True)
     """Runs that several people labelled."""
-    krippendorff_alpha: float | None = field(default=None, kw_only=True, compare=False)
+    krippendorff_alpha: float | None = field(default=None, kw_only=True)
     """How well people agree on those: 1 always, 0 by chance. `None` if no two labels differ."""
-    level: Level = field(default="nominal", kw_only=True, compare=False)
+    level: Level = field(default="nominal", kw_only=True)
     """Whether that compares words, or the distance between numbers."""
-    disputed: list[str] = field(default_factory=list, kw_only=True, compare=False)
+    disputed: list[str] = field(default_factory=list, kw_only=True)
     """The ids of the runs on which people differ."""
-    tied: int = field(default=0, kw_only=True, compare=False)
+    tied: int = field(default=0, kw_only=True)
     """Judged runs on which people have no majority. Their answers share the run equally in
     `accuracy` and `kappa`, and are not in `confusion`."""
 

@@ -73,8 +73,8 @@ class Side:
     task_usage: Usage
     cost_per_run: float | None
     """`None` when a price is unknown or no model call was seen."""
-    params: dict[str, Json] = field(default_factory=dict, kw_only=True, compare=False)
-    models: list[str] = field(default_factory=list, kw_only=True, compare=False)
+    params: dict[str, Json] = field(default_factory=dict, kw_only=True)
+    models: list[str] = field(default_factory=list, kw_only=True)
     """Those that the task's spans name."""
     unpriced_runs: Unpriced | None = None
 
@@ -121,7 +121,7 @@ class Comparison(Reported):
     warnings: list[str]
     pairable: int
     """The examples that would be paired had both sides run them all."""
-    doubts: list[Doubt] = field(default_factory=list, kw_only=True, compare=False)
+    doubts: list[Doubt] = field(default_factory=list, kw_only=True)
     """Those of the warnings that fail a strict check."""
     evidence: InitVar[_Evidence]
 
@@ -131,64 +131,52 @@ class Comparison(Reported):
 
     def regressions(self, metric: str) -> Sequence[Change]:
         """The examples that got worse on `metric`, largest first, each with both outputs."""
-        return changes_of(self, metric, improved=False)
+        return self._changes(metric, improved=False)
 
     def improvements(self, metric: str) -> Sequence[Change]:
         """The examples that got better on `metric`, largest first, each with both outputs."""
-        return changes_of(self, metric, improved=True)
+        return self._changes(metric, improved=True)
 
     def explain(self, metric: str | None = None) -> Explanation:
         """Search for the examples on which `metric` fared worst, and describe the regressions.
 
         By default it is a metric that is worse, or else the one with the most regressions.
         """
-        if subject := subject_between(self, metric):
+        if subject := self._subject(metric):
             return explain(subject)
         raise UsageError("No metric of this comparison scores each example, as a search needs.")
 
+    def _subject(self, metric: str | None = None) -> Subject | None:
+        """`None` if no metric is named, and none has a score for each example."""
+        baseline, candidate, pairing, scores, pairs, summaries = self._evidence
+        if metric is None:
+            found = {name: each for name, each in self.metrics.items() if name in scores}
+            if not found:
+                return None
+            metric = max(
+                found, key=lambda name: (found[name].verdict == "worse", found[name].regressed)
+            )
+        paired = self._scores(metric)
+        sides = [
+            ScoredSide(baseline, pairing.baseline, paired.baseline),
+            ScoredSide(candidate, pairing.candidate, paired.candidate),
+        ]
+        clusters, alpha = pairing.clusters, self.alpha
+        return Subject(metric, paired.direction, sides, pairs, clusters, alpha, metric in summaries)
 
-def subject_between(comparison: Comparison, metric: str | None = None) -> Subject | None:
-    """`None` if no metric is named, and none has a score for each example."""
-    baseline, candidate, pairing, scores, pairs, summaries = comparison._evidence
-    if metric is None:
-        found = {name: each for name, each in comparison.metrics.items() if name in scores}
-        if not found:
-            return None
-        metric = max(
-            found, key=lambda name: (found[name].verdict == "worse", found[name].regressed)
-        )
-    paired = _scores_of(comparison, metric)
-    sides = [
-        ScoredSide(baseline, pairing.baseline, paired.baseline),
-        ScoredSide(candidate, pairing.candidate, paired.candidate),
-    ]
-    clusters, alpha = pairing.clusters, comparison.alpha
-    return Subject(metric, paired.direction, sides, pairs, clusters, alpha, metric in summaries)
+    def _changes(self, metric: str, *, improved: bool) -> Changes:
+        baseline, candidate, pairing, _, pairs, _ = self._evidence
+        scores = self._scores(metric)
+        moved = moved_pairs(scores, pairs, improved=improved)
+        return Changes(baseline, candidate, pairing, scores, moved)
 
-
-def scores_examples(comparison: Comparison, metric: str) -> bool:
-    """False for a summary metric, unless it is a classifier's."""
-    return metric in comparison._evidence.scores
-
-
-def _scores_of(comparison: Comparison, metric: str) -> PairedScores:
-    scores = comparison._evidence.scores
-    if metric in scores:
-        return scores[metric]
-    if metric in comparison.metrics:
-        raise no_scores_to_explain(metric)
-    raise UsageError(f"{metric!r} was not compared. {suggest(str(metric), scores)}")
-
-
-def changes_of(comparison: Comparison, metric: str, *, improved: bool) -> Changes:
-    baseline, candidate, pairing, _, pairs, _ = comparison._evidence
-    scores = _scores_of(comparison, metric)
-    moved = moved_pairs(scores, pairs, improved=improved)
-    return Changes(baseline, candidate, pairing, scores, moved)
-
-
-def sides_of(comparison: Comparison) -> tuple[Stored, Stored]:
-    return comparison._evidence.baseline, comparison._evidence.candidate
+    def _scores(self, metric: str) -> PairedScores:
+        scores = self._evidence.scores
+        if metric in scores:
+            return scores[metric]
+        if metric in self.metrics:
+            raise no_scores_to_explain(metric)
+        raise UsageError(f"{metric!r} was not compared. {suggest(str(metric), scores)}")
 
 
 def stop_rule_between(baseline: ExperimentRecord, candidate: ExperimentRecord) -> StopRule | None:

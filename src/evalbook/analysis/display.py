@@ -1,4 +1,4 @@
-"""Lets a result print itself. How it looks is decided in `report/forms.py`."""
+"""What every result can do. How it looks is up to its view: see `report/forms.py`."""
 
 from types import ModuleType
 
@@ -7,34 +7,33 @@ from rich.console import RenderableType
 from evalbook.values import Json, described, to_json
 
 
-class Displayed:
-    """For `print`, rich and notebooks. A dataclass needs `repr=False` to inherit it."""
+class Reported:
+    """A result, which prints itself. A dataclass needs `repr=False` to inherit that.
 
-    def __repr__(self) -> str:
-        return str(_forms().plain(self))
-
-    def __rich__(self) -> RenderableType:
-        shown: RenderableType = _forms().terminal(self)
-        return shown
-
-    def _repr_html_(self) -> str | None:
-        shown: str | None = _forms().notebook(self)
-        return shown
-
-
-class Reported(Displayed):
-    """A result that is also posted as a comment, or read by a script."""
+    Its members with an underscore are hidden from users, not from evalbook's own views and pages.
+    """
 
     def to_markdown(self) -> str:
         """The printed form, for a pull-request comment."""
-        return str(_forms().markdown(self))
+        return str(_forms().as_markdown(self))
 
     def to_dict(self) -> dict[str, Json]:
         """Every field as strict JSON, and the opening sentence as `headline`."""
-        return {
-            "headline": _forms().headline(self),
-            **described(to_json(self, type(self).__name__)),
-        }
+        fields = described(to_json(self._fields(), type(self).__name__))
+        return {"headline": _forms().headline(self), **fields}
+
+    def _fields(self) -> object:
+        return self
+
+    def __repr__(self) -> str:
+        return str(_forms().as_text(self))
+
+    def __rich__(self) -> RenderableType:
+        shown: RenderableType = _forms().for_terminal(self)
+        return shown
+
+    def _repr_html_(self) -> str:
+        return str(_forms().as_html(self, "notebook"))
 
 
 def _forms() -> ModuleType:

@@ -169,7 +169,9 @@ def echoes_in(lineup: Lineup) -> Iterator[tuple[int, int]]:
 def _are_the_same_answers(baseline: Results, candidate: Results, pairing: Pairing) -> bool:
     sides = baseline.runs.take(pairing.baseline), candidate.runs.take(pairing.candidate)
     # Of two that ran at the same time, either may have been the first to ask.
-    groups = [sides[:1], sides[1:], *[sides] * (sides[0].present.shape == sides[1].present.shape)]
+    groups: list[tuple[RunGrid, ...]] = [sides[:1], sides[1:]]
+    if sides[0].present.shape == sides[1].present.shape:
+        groups.append(sides)
     return any(map(_is_all_replayed, groups)) and _agree(baseline, candidate, pairing, "output")
 
 

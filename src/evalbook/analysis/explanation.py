@@ -343,26 +343,21 @@ class Explanation(Reported):
         self._evidence: _Evidence
         object.__setattr__(self, "_evidence", evidence)
 
+    @property
+    def _subject(self) -> Subject:
+        return self._evidence.subject
 
-def subject_of(explanation: Explanation) -> Subject:
-    return explanation._evidence.subject
+    @property
+    def _is_sample(self) -> bool:
+        return self.examples < self._subject.rows.size
 
+    def _cases(self, found: Finding | Symptom, count: int, start: int = 0) -> list[Case]:
+        """Its examples, from the one that fared worst."""
+        return self._subject.cases(self._evidence.rows[found.description], start, count)
 
-def is_sample(explanation: Explanation) -> bool:
-    return explanation.examples < subject_of(explanation).rows.size
-
-
-def cases_of(
-    explanation: Explanation, found: Finding | Symptom, count: int, start: int = 0
-) -> list[Case]:
-    """Its examples, from the one that fared worst."""
-    subject, rows, _ = explanation._evidence
-    return subject.cases(rows[found.description], start, count)
-
-
-def mention_in(explanation: Explanation, found: Finding | Symptom, case: Case) -> Mention | None:
-    phrase = explanation._evidence.phrases.get(found.description)
-    return None if phrase is None else find_mention(phrase, texts_of(case.example.input))
+    def _mention(self, found: Finding | Symptom, case: Case) -> Mention | None:
+        phrase = self._evidence.phrases.get(found.description)
+        return None if phrase is None else find_mention(phrase, texts_of(case.example.input))
 
 
 def explain(subject: Subject, depth: Depth = "full") -> Explanation:

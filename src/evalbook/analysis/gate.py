@@ -8,6 +8,7 @@ import numpy as np
 
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference, Gap, gain, hidden_loss
+from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.results import (
     COST,
@@ -56,8 +57,8 @@ class Condition:
     """It failed for want of a sound measurement, not for a bad score."""
 
 
-@dataclass(frozen=True, slots=True)
-class Checked:
+@dataclass(frozen=True, repr=False)
+class Checked(Reported):
     """The outcome of a check, passed or not."""
 
     name: str
@@ -69,6 +70,15 @@ class Checked:
     @property
     def reasons(self) -> list[str]:
         return [each.message for each in self.conditions if not each.passed]
+
+    def _fields(self) -> object:
+        return {
+            "passed": not self.reasons,
+            "reasons": self.reasons,
+            "findings": self.conditions,
+            "warnings": self.warnings,
+            "comparison": self.comparison and self.comparison.to_dict(),
+        }
 
 
 def examine(results: Results, limits: Limits, comparison: Comparison | None) -> Checked:
@@ -189,7 +199,8 @@ def _value(results: Results, name: str) -> tuple[float | None, str]:
     """A metric's mean or a summary evaluator's score, and what it rests on or why there is none."""
     grid = grid_of(results, name)
     if name in (LATENCY, COST) and results.record.imported and not (grid and grid.has_scores):
-        return None, f"the imported results do not give it{' for every run' * (name == COST)}"
+        extent = " for every run" if name == COST else ""
+        return None, f"the imported results do not give it{extent}"
     if grid is None and name == COST:
         if results.runs.model_calls.any():
             return None, "a model's price is unknown. Run with prices="

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from evalbook import words
 from evalbook.analysis.differences import examples_needed, possible_loss, test_runs
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import echoes_in
@@ -161,17 +162,17 @@ class Ranking(Reported):
     def cheapest(self, margin: float) -> Entry | None:
         """The entry of lowest known cost that is shown to lose at most `margin` to every other."""
         require_margin(margin)
-        lineup, rows = self._lineup, rows_of(self)
+        lineup, rows = self._lineup, self._rows()
         drops = [lineup.results[row].record.drop for row in rows]
         unjudged = [
-            entry.experiment.name
+            repr(entry.experiment.name)
             for entry, drop in zip(self.entries, drops, strict=True)
             if drop and (drop.metric != self.metric or drop.margin < margin)
         ]
         if unjudged:
             logging.getLogger("evalbook").warning(
-                f"The race dropped {_listed(unjudged)} by another metric or a smaller margin, so "
-                "cheapest cannot judge them. Finish them with resume=True, race=False."
+                f"The race dropped {words.listed(unjudged)} by another metric or a smaller margin, "
+                "so cheapest cannot judge them. Finish them with resume=True, race=False."
             )
         rivals = [row for row in rows if lineup.finished[row]]
         if len(rivals) + sum(map(bool, drops)) < len(rows):
@@ -197,28 +198,24 @@ class Ranking(Reported):
         rows = (vars(each) | {"experiment": each.experiment.name} for each in self.entries)
         return pandas.json_normalize(list(rows), max_level=1)
 
-
-def lineup_of(ranking: Ranking) -> Lineup:
-    return ranking._lineup
-
-
-def rows_of(ranking: Ranking) -> list[int]:
-    """Each entry's row in the lineup."""
-    rows = {each.record.id: row for row, each in enumerate(ranking._lineup.results)}
-    return [rows[entry.experiment.id] for entry in ranking.entries]
+    def _rows(self) -> list[int]:
+        """Each entry's row in the lineup."""
+        rows = {each.record.id: row for row, each in enumerate(self._lineup.results)}
+        return [rows[entry.experiment.id] for entry in self.entries]
 
 
 def rank_lineup(
     lineup: Lineup, infos: Sequence[ExperimentInfo], metric: str, by: str | None, alpha: float
 ) -> Ranking:
     ranking = _ranked(lineup, infos, metric, by, alpha)
-    names = [each.record.name for each in lineup.results]
+    names = [repr(each.record.name) for each in lineup.results]
     echoes: dict[int, list[str]] = {}
     for row, first in echoes_in(lineup):
         echoes.setdefault(first, [names[first]]).append(names[row])
     ranking.warnings.extend(
-        f"Nothing new was measured between {_listed(alike)}: they have the same answers, replayed "
-        "or reused. If they differ, the cache does not see how: run with cache=False (--no-cache)."
+        f"Nothing new was measured between {words.listed(alike)}: they have the same answers, "
+        "replayed or reused. If they differ, the cache does not see how: run with cache=False "
+        "(--no-cache)."
         for alike in echoes.values()
     )
     return ranking
@@ -430,7 +427,9 @@ def _warnings(
     codes = {row: grid.evaluator.code for row, grid in grids.items() if grid}
     first = min(codes, default=0)
     has_scores = [not np.isnan(means).all() for means in lineup.means]
-    blank = [row for row in grids if lineup.finished[row] and not has_scores[row]] * any(has_scores)
+    blank = [
+        row for row in grids if any(has_scores) and lineup.finished[row] and not has_scores[row]
+    ]
     for rows, message in (
         (failing, "Stopped, since every run failed: {}. A resume tries again."),
         (sorted({*unfinished} - {*failing}), "Unfinished, so no best is named: {}."),
@@ -446,12 +445,7 @@ def _warnings(
         ),
     ):
         if rows:
-            yield message.format(_listed([records[row].name for row in rows]))
-
-
-def _listed(names: list[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
+            yield message.format(words.listed(repr(records[row].name) for row in rows))
 
 
 def holm_signs(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evalbook.analysis.display import Displayed
+from evalbook.analysis.display import Reported
 from evalbook.analysis.groups import (
     Cluster,
     Key,
@@ -223,7 +223,7 @@ class Metric:
 
 
 @dataclass(frozen=True, repr=False)
-class Summary(Displayed):
+class Summary(Reported):
     """An experiment's means, each with its interval and counts, and its latency and usage."""
 
     name: str

@@ -22,9 +22,9 @@ from evalbook.binding.steps import Evaluators
 from evalbook.engine.jobs import shuffled
 from evalbook.errors import CheckFailed, UsageError
 from evalbook.evaluators.summaries import summary_metrics, with_totals
-from evalbook.report import comparison_words as wording
-from evalbook.report.comparison import show_comparison
-from evalbook.report.terminal import plain
+from evalbook.report import gate
+from evalbook.report.comparison import body
+from evalbook.report.terminal import plain, render
 from evalbook.values import printable
 
 
@@ -135,10 +135,10 @@ def check(
     comparison = checked.comparison
     if checked.reasons:
         lines = [printable(f"Warning: {warning}") for warning in checked.warnings]
-        lines.append(wording.check_headline(checked))
+        lines.append(gate.headline(checked))
         lines += (printable(f"- {reason}") for reason in checked.reasons)
         if comparison:
-            lines += ["", plain(show_comparison(comparison))]
+            lines += ["", plain(render(body(comparison, compact=True)))]
         raise CheckFailed("\n".join(lines), checked.reasons)
     for warning in dict.fromkeys(checked.warnings + (comparison.warnings if comparison else [])):
         logging.getLogger("evalbook").warning(warning)

@@ -1,15 +1,19 @@
 """The options and the ways of printing that commands share."""
 
+import functools
 import json
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import click
 from rich.console import RenderableType
 
+from evalbook.analysis.display import Reported
 from evalbook.cli.loading import read_value
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentInfo
+from evalbook.report import forms
 from evalbook.report.terminal import console
 from evalbook.rows.experiments import spelt
 from evalbook.values import printable, to_json
@@ -22,6 +26,11 @@ client_option = click.option(
     help="The store. [default: $EVALBOOK_URL, else .evalbook/evalbook.db]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+html_option = click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report, as one self-contained HTML file.",
+)
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 force_option = click.option("--force", is_flag=True, help="Also delete what holds a tag.")
 
@@ -60,14 +69,64 @@ def param_option(
     return click.option(*names, multiple=True, metavar="NAME=VALUE", callback=read, help=help)
 
 
+class Output(NamedTuple):
+    """The forms in which a command was asked for its result."""
+
+    as_json: bool
+    markdown: bool
+    html: Path | None
+
+
+def output_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`--html`, `--markdown` and `--json`, which the command gets as `output`, for `emit`."""
+
+    @html_option
+    @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment.")
+    @json_option
+    @functools.wraps(command)
+    def with_output(as_json: bool, markdown: bool, html: Path | None, **arguments: Any) -> None:
+        if as_json and markdown:
+            raise click.UsageError("Choose --json or --markdown, not both.")
+        command(output=Output(as_json, markdown, html), **arguments)
+
+    return with_output
+
+
+def emit(
+    result: Reported,
+    output: Output,
+    more: Mapping[str, Callable[[], object]] | None = None,
+    **asked: object,
+) -> None:
+    """`asked` goes to the result's view, and `more` gives the JSON its answers to the same."""
+    if output.as_json:
+        found = {name: answer() for name, answer in (more or {}).items()}
+        show_json(result.to_dict() | found)
+    elif output.markdown:
+        # As UTF-8 whatever the locale, since it is redirected to a file that others read.
+        click.echo(forms.as_markdown(result, **asked).encode(), nl=False)
+    else:
+        show(forms.for_terminal(result, **asked))
+    if output.html:
+        write_report(output.html, forms.as_html(result, "report", **asked))
+
+
+def write_report(path: Path, document: str) -> None:
+    write_file(path, document.encode())
+    say(f"Wrote {path}.")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+
+
 def show(*parts: RenderableType) -> None:
     for part in parts:
         console().print(part)
-
-
-def show_document(document: str) -> None:
-    """As UTF-8 whatever the locale, since it is redirected to a file that others read."""
-    click.echo(document.encode(), nl=False)
 
 
 def show_json(value: object) -> None:

@@ -13,13 +13,12 @@ import click
 from evalbook.api import comparing, ranking
 from evalbook.cli.common import (
     Command,
+    Output,
     client_option,
-    json_option,
+    emit,
     options,
-    say,
-    show,
-    show_document,
-    show_json,
+    output_options,
+    write_file,
 )
 from evalbook.cli.loading import load, load_evaluators
 from evalbook.cli.result_files import (
@@ -28,18 +27,7 @@ from evalbook.cli.result_files import (
     reading_options,
     with_files_read,
 )
-from evalbook.errors import UsageError
-from evalbook.report.comparison import show_comparison, show_conditions, show_warnings
-from evalbook.report.comparison_words import doubts
-from evalbook.report.junit import junit_xml
-from evalbook.report.markdown import (
-    comparison_markdown,
-    conditions_markdown,
-    escaped,
-    warnings_markdown,
-)
-from evalbook.report.ranking import cheapest_line
-from evalbook.report.terminal import text
+from evalbook.report.gate import junit_xml
 
 
 def _limits(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
@@ -57,13 +45,6 @@ def _limits(context: click.Context, option: click.Parameter, given: tuple[str, .
 
 def _limit_option(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, metavar="METRIC=X", callback=_limits, help=help)
-
-
-html_option = click.option(
-    "--html",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write a report, as one self-contained HTML file.",
-)
 
 
 def _key(context: click.Context, option: click.Parameter, given: str | None) -> Any:
@@ -132,8 +113,7 @@ _comparison_options = options(
     key_option("--by", "Also judge each slice."),
     cluster_option,
     click.option("--alpha", default=0.05, show_default=True, help="The rate of false verdicts."),
-    click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment."),
-    json_option,
+    output_options,
     client_option,
     reading_options,
 )
@@ -143,43 +123,19 @@ _comparison_options = options(
 @click.argument("baseline")
 @click.argument("candidate")
 @click.option("--explain", is_flag=True, help="Search every example for where it fared worst.")
-@html_option
 @_comparison_options
-def compare(
-    baseline: str,
-    candidate: str,
-    explain: bool,
-    html: Path | None,
-    as_json: bool,
-    markdown: bool,
-    **arguments: Any,
-) -> None:
+def compare(baseline: str, candidate: str, explain: bool, output: Output, **arguments: Any) -> None:
     """Say whether CANDIDATE is better or worse than BASELINE.
 
     Each is an id, a name or a file: an export, a table of results or another tool's log.
 
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
     """
-    require_one_format(as_json, markdown)
     with flags_in_errors():
         old, new = experiments_named(arguments, baseline, candidate)
         comparison = comparing.compare(old, new, **arguments)
-    if as_json:
-        explained = {"explanation": comparison.explain().to_dict()} if explain else {}
-        show_json(comparison.to_dict() | explained)
-    elif markdown:
-        warnings = warnings_markdown(doubts(comparison))
-        show_document(warnings + comparison_markdown(comparison, "full" if explain else "quick"))
-    elif explain:
-        shown = show_comparison(comparison, search=False)
-        show(*show_warnings(doubts(comparison)), shown, "", comparison.explain())
-    else:
-        show(comparison)
-    if html:
-        from evalbook.report.html.documents import comparison_report
-
-        write_file(html, comparison_report(comparison))
-        say(f"Wrote {html}.")
+    more = {"explanation": lambda: comparison.explain().to_dict()} if explain else {}
+    emit(comparison, output, more, depth="full" if explain else "quick")
 
 
 @click.command()
@@ -200,39 +156,16 @@ def compare(
 )
 @_comparison_options
 def check(
-    experiment: str,
-    baseline: str | None,
-    junit: Path | None,
-    as_json: bool,
-    markdown: bool,
-    **arguments: Any,
+    experiment: str, baseline: str | None, junit: Path | None, output: Output, **arguments: Any
 ) -> None:
     """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
-    require_one_format(as_json, markdown)
     started = time.monotonic()
     with flags_in_errors():
         *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
         checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
     if junit:
         write_file(junit, junit_xml(checked, time.monotonic() - started))
-    comparison = checked.comparison
-    if as_json:
-        outcome = {
-            "reasons": checked.reasons,
-            "findings": checked.conditions,
-            "warnings": checked.warnings,
-        }
-        compared = comparison.to_dict() if comparison else None
-        show_json({"passed": not checked.reasons, **outcome, "comparison": compared})
-    elif markdown:
-        parts = [conditions_markdown(checked)]
-        if comparison:
-            parts.append(comparison_markdown(comparison))
-        show_document("\n".join(parts))
-    else:
-        show(show_conditions(checked))
-        if comparison:
-            show("", show_comparison(comparison))
+    emit(checked, output)
     if checked.reasons:
         raise click.exceptions.Exit(1)
 
@@ -245,49 +178,16 @@ def check(
 @key_option("--by", "Also rank each slice.")
 @cluster_option
 @alpha_option
-@html_option
-@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull-request comment.")
-@json_option
+@output_options
 @client_option
 @reading_options
 def rank(
-    experiments: tuple[str, ...],
-    margin: float | None,
-    html: Path | None,
-    markdown: bool,
-    as_json: bool,
-    **arguments: Any,
+    experiments: tuple[str, ...], margin: float | None, output: Output, **arguments: Any
 ) -> None:
     """Say which variants of a sweep, or which of several experiments, could be the best."""
-    require_one_format(as_json, markdown)
     named = experiments if experiments[1:] else experiments[0]
     with flags_in_errors():
         read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
         found = ranking.rank(read or named, **arguments)
-    if html:
-        from evalbook.report.html.documents import ranking_report
-
-        write_file(html, ranking_report(found))
-        say(f"Wrote {html}.")
-    if as_json:
-        cheapest = {} if margin is None else {"cheapest": found.cheapest(margin)}
-        show_json(found.to_dict() | cheapest)
-        return
-    lines = [] if margin is None else [cheapest_line(found, margin)]
-    if markdown:
-        show_document("\n".join([found.to_markdown(), *(f"{escaped(each)}\n" for each in lines)]))
-    else:
-        show(found, *map(text, lines))
-
-
-def require_one_format(as_json: bool, markdown: bool) -> None:
-    if as_json and markdown:
-        raise click.UsageError("Choose --json or --markdown, not both.")
-
-
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
+    more = {} if margin is None else {"cheapest": partial(found.cheapest, margin)}
+    emit(found, output, more, margin=margin)

@@ -12,9 +12,7 @@ from evalbook.cli.common import client_option, json_option, say, show, show_json
 from evalbook.cli.experiments import experiment_json
 from evalbook.cli.serve import serve
 from evalbook.demo.experiments import run_demo, run_race
-from evalbook.report.comparison import show_comparison
-from evalbook.report.comparison_words import headline
-from evalbook.report.summary import show_summary
+from evalbook.report import forms
 from evalbook.report.terminal import text
 from evalbook.store.locations import without_secrets
 
@@ -35,12 +33,12 @@ def demo(client: str | None, as_json: bool) -> None:
         show_json({"experiments": described, "explanation": explanation.to_dict(), **found})
         return
     for experiment in experiments:
-        show(show_summary(experiment.summary()), "")
-    show(text(headline(overall), "bold"))
+        show(experiment.summary(), "")
+    show(text(forms.headline(overall), "bold"))
     say("\nIs it better everywhere? A search of the examples needs no hint where to look.\n")
     show(explanation)
     say("\nSo judge each team by itself.\n")
-    show(show_comparison(comparison, search=False))
+    show(forms.for_terminal(comparison, depth=None))
     say("\nCould the new router read only the first words of a message? Five lengths race.\n")
     show(ranking)
     say(_next_steps(client, *(each.name for each in experiments)))

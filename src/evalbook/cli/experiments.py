@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from rich.table import Table
@@ -10,7 +10,8 @@ from rich.table import Table
 from evalbook import words
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.summary import Summary
-from evalbook.api.client import store_of
+from evalbook.api.client import Client, store_of
+from evalbook.api.datasets import find_dataset
 from evalbook.api.experiments import (
     Experiment,
     delete_experiment,
@@ -18,31 +19,31 @@ from evalbook.api.experiments import (
     get_experiment,
     get_experiment_runs,
     list_experiments,
+    tag_experiment,
+    update_experiment,
 )
-from evalbook.api.finding import (
-    resolve,
-)
+from evalbook.api.finding import resolve
 from evalbook.arguments import require_count
-from evalbook.cli import naming
 from evalbook.cli.common import (
     client_option,
     confirm,
     force_option,
+    html_option,
     json_option,
     param_option,
     refuse_tagged,
     say,
     show,
     show_json,
+    write_report,
     yes_option,
 )
-from evalbook.cli.comparing import html_option, write_file
 from evalbook.records import ExperimentInfo, Run, Usage
-from evalbook.report.summary import show_summary
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.experiments import spelt
+from evalbook.rows.experiments import read_tag, spelt
 
+_MAX_ROWS = 50
 _MAX_COLUMNS = 6
 
 
@@ -65,7 +66,7 @@ class _Experiments(click.Group):
         return import_
 
 
-@click.group(cls=_Experiments, commands=naming.COMMANDS)
+@click.group(cls=_Experiments)
 def experiments() -> None:
     """Read and manage experiments. One is named by its id, its name, @TAG or a .db file."""
 
@@ -74,48 +75,63 @@ def experiments() -> None:
 @click.option("--dataset", help="Only those of this dataset.")
 @param_option("Only those with this parameter. May repeat.")
 @click.option("--tag", help="Only those that hold this tag.")
-@click.option("--limit", default=50, show_default=True, help="How many rows to print.")
+@click.option("--limit", type=int, help=f"How many to list. [default: {_MAX_ROWS}, or all as JSON]")
 @client_option
 @json_option
-def list_(limit: int, as_json: bool, **which: Any) -> None:
+def list_(limit: int | None, as_json: bool, **which: Any) -> None:
     """List experiments, newest first, with their parameters, scores and cost."""
-    require_count("--limit", limit, least=1)
+    if limit is not None:
+        require_count("--limit", limit, least=1)
     found = list_experiments(**which)
+    shown = [_listed(each) for each in found[: limit or (None if as_json else _MAX_ROWS)]]
     if as_json:
-        show_json([experiment_json(each) for each in found])
-    elif not found:
-        say("There are no such experiments yet. Try `evalbook demo` or `evalbook run`.")
+        show_json([_listed_json(each) for each in shown])
+    elif shown:
+        show(_listing(shown))
     else:
-        show(_listing(found[:limit]))
-        if found[limit:]:
-            say(f"{len(found) - limit:,} older ones are not shown. Raise --limit to see them.")
+        say("There are no such experiments yet. Try `evalbook demo` or `evalbook run`.")
+    if older := len(found) - len(shown):
+        say(f"{older:,} older ones are not shown. Raise --limit to see them.")
 
 
-def _listing(found: list[Experiment]) -> Table:
+class _Listed(NamedTuple):
+    experiment: Experiment
+    runs: int
+    scores: dict[str, float]
+    usage: Usage
+
+
+def _listed(experiment: Experiment) -> _Listed:
+    summary = experiment.summary()
+    scores = {name: each.mean for name, each in summary.metrics.items() if each.mean is not None}
+    usage = summary.task_usage + (summary.evaluator_usage or Usage())
+    return _Listed(experiment, summary.runs, scores, usage)
+
+
+def _listed_json(listed: _Listed) -> dict[str, Any]:
+    figures = {"run_count": listed.runs, "scores": listed.scores, "cost": listed.usage.cost}
+    return experiment_json(listed.experiment) | figures
+
+
+def _listing(shown: list[_Listed]) -> Table:
+    found = [each.experiment for each in shown]
     names = list(dict.fromkeys(name for each in found for name in each.params))[:_MAX_COLUMNS]
-    rows, has_authors = [], any(each.created_by for each in found)
-    for each in found:
-        summary = each.summary()
-        means = ((name, one.mean) for name, one in summary.metrics.items() if one.mean is not None)
-        scores = ", ".join(f"{words.brief(name, 30)} {words.number(mean)}" for name, mean in means)
-        usage = summary.task_usage + (summary.evaluator_usage or Usage())
-        cost = "–" if usage == Usage() else words.dollars(usage.cost)
-        values = (
-            words.brief(each.params[name], 24) if name in each.params else "" for name in names
+    authors = ["by"] if any(each.created_by for each in found) else []
+    rows = [
+        (
+            each.id,
+            f"{each.name} {spelt(each.tags)}".rstrip(),
+            each.status,
+            f"{runs:,}",
+            f"{each.created_at:%F %R}",
+            *([each.created_by or ""] if authors else []),
+            *(words.brief(each.params.get(name, ""), 24) for name in names),
+            ", ".join(f"{words.brief(name, 30)} {words.number(scores[name])}" for name in scores),
+            "–" if usage == Usage() else words.dollars(usage.cost),
         )
-        facts = each.status, f"{summary.runs:,}", f"{each.created_at:%F %R}"
-        rows.append(
-            (
-                each.id,
-                f"{each.name} {spelt(each.tags)}".rstrip(),
-                *facts,
-                *[each.created_by or ""] * has_authors,
-                *values,
-                scores,
-                cost,
-            )
-        )
-    headings = "id", "name", "status", ">runs", "created (UTC)", *["by"] * has_authors
+        for each, runs, scores, usage in shown
+    ]
+    headings = "id", "name", "status", ">runs", "created (UTC)", *authors
     return table((*headings, *(f" {words.name(name)}" for name in names), "scores", ">cost"), rows)
 
 
@@ -151,15 +167,15 @@ def show_(
     if html:
         from evalbook.report.html.documents import experiment_report
 
-        write_file(html, experiment_report(Stored(store_of(home), record)))
-        say(f"Wrote {html}.")
+        stored = Stored(store_of(home), record)
+        write_report(html, experiment_report(stored, explanation or found.explain()))
     if as_json:
         explained = {"explanation": explanation.to_dict()} if explanation else {}
         show_json(
             experiment_json(found, summary) | {"runs": runs, "rescored": rescored} | explained
         )
         return
-    show(show_summary(summary), text(_origin(found), "dim"))
+    show(summary, text(_origin(found), "dim"))
     for each in rescored:
         when = f"{each['at']:%Y-%m-%d %H:%M} UTC"
         show(text(f"{each['by']} replaced scores of {each['evaluator']!r} on {when}."))
@@ -192,6 +208,69 @@ def delete(experiment: str, force: bool, yes: bool, client: str | None) -> None:
     confirm(f"Delete {what}?", yes=yes)
     delete_experiment(found, force=force)
     say(f"Deleted {what}.")
+
+
+@experiments.command("tag")
+@click.argument("experiment")
+@click.argument("tag")
+@click.option("--remove", is_flag=True, help="Take the tag off it.")
+@client_option
+def tag_(experiment: str, tag: str, remove: bool, client: str | None) -> None:
+    """Move a tag to an experiment, which @TAG then names."""
+    found = tag_experiment(experiment, tag, remove=remove, client=client)
+    say(f"@{read_tag(tag)} {'no longer' if remove else 'now'} names {found.name!r} ({found.id}).")
+
+
+@experiments.command()
+@click.argument("tag", required=False)
+@click.option("--dataset", help="Only those of this dataset.")
+@client_option
+@json_option
+def tags(tag: str | None, dataset: str | None, client: str | None, as_json: bool) -> None:
+    """List who moved each tag and when, newest first."""
+    home, wanted = Client(client), None if tag is None else read_tag(tag)
+    store, dataset_id = store_of(home), None if dataset is None else find_dataset(home, dataset).id
+    rows = [row for row in store.tag_history(dataset_id) if wanted in (None, row.tag)]
+    names = {each.id: each.name for each in store.datasets()}
+    changes = [
+        {
+            "tag": row.tag,
+            "dataset": names.get(row.dataset_id),
+            "change": "removed" if row.removed else "set",
+            "experiment_name": row.holder_name,
+            "experiment_id": row.holder_id,
+            "created_by": row.created_by,
+            "created_at": to_datetime(row.created_at),
+        }
+        for row in rows
+    ]
+    if as_json:
+        show_json(changes)
+    elif not changes:
+        say("There are no such tags yet. `evalbook experiments tag EXPERIMENT TAG` sets one.")
+    else:
+        cells = ([*facts, by or "–", f"{at:%F %R}"] for *facts, by, at in map(dict.values, changes))
+        show(table(("tag", "dataset", "change", "experiment", "id", "by", "when (UTC)"), cells))
+
+
+@experiments.command()
+@click.argument("experiment")
+@click.argument("name")
+@client_option
+def rename(experiment: str, name: str, client: str | None) -> None:
+    """Give an experiment another name."""
+    found = update_experiment(experiment, name=name, client=client)
+    say(f"{found.id} is now named {found.name!r}.")
+
+
+@experiments.command()
+@click.argument("experiment")
+@click.argument("description")
+@client_option
+def describe(experiment: str, description: str, client: str | None) -> None:
+    """Replace an experiment's description. An empty one removes it."""
+    found = update_experiment(experiment, description=description, client=client)
+    say(f"{found.name!r} ({found.id}) has {'a new' if found.description else 'no'} description.")
 
 
 def _origin(experiment: ExperimentInfo) -> str:

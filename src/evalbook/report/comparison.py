@@ -1,83 +1,96 @@
-"""A comparison and a check, for the terminal."""
+"""The view of a comparison. Its sentences and most tables are in `comparison_words.py`."""
 
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
-from rich.table import Table
-
+from evalbook import words
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.gate import Checked
+from evalbook.analysis.differences import Moves
+from evalbook.analysis.explanation import Depth
+from evalbook.analysis.summary_metrics import NO_ANSWER
 from evalbook.report import comparison_words as wording
-from evalbook.report.confusion import matrices
-from evalbook.report.explanation import explanation_of, first_finding
-from evalbook.report.terminal import table, text
+from evalbook.report import explanation
+from evalbook.report.blocks import (
+    Block,
+    Headline,
+    Line,
+    Notes,
+    Section,
+    Table,
+    Toned,
+    Warnings,
+)
 
-_VALUE_WIDTH = 40
-_LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
-_COLOURS = {
-    "better": "green",
-    "passed": "green",
-    "worse": "red",
-    "failed": "red",
-    "incomplete": "yellow",
-    "broken": "yellow",
-}
+_MOST_COLUMNS = 6
+_MOST_MOVES = 12
+_CLASS_WIDTH = 24
 
 
-def show_comparison(comparison: Comparison, *, search: bool = True) -> RenderableType:
-    colour = _COLOURS.get(comparison.verdict, "")
-    parts: list[RenderableType] = [*map(text, filter(None, [wording.settings(comparison)]))]
-    parts.append(text(wording.headline(comparison), f"bold {colour}"))
-    for cells in (wording.metric_table(comparison), wording.slice_table(comparison)):
-        if cells.rows and comparison.paired:
-            parts += ["", _Differences(cells)]
-    if search and (found := explanation_of(comparison, "first")) and found.findings:
-        parts += ["", text(first_finding(found), "yellow")]
-    for title, cells, _ in matrices(comparison):
-        parts += ["", text(title, "bold"), table(*cells)]
-    if notes := wording.notes(comparison):
-        parts += ["", *map(text, notes)]
+def view(comparison: Comparison, compact: bool, depth: Depth | None = "quick") -> Iterator[Block]:
+    """`depth` is that of the search for findings, if there is to be one."""
+    yield Warnings(wording.doubts(comparison))
+    yield from body(comparison, compact, depth)
+
+
+def body(comparison: Comparison, compact: bool, depth: Depth | None = "quick") -> Iterator[Block]:
+    """Without the doubts, which a check lists among its conditions."""
+    yield Line(wording.settings(comparison))
+    verdict = comparison.verdict
+    yield Headline(Toned(f"{verdict.capitalize()}: {wording.reason(comparison)}", verdict))
     if comparison.paired:
-        parts += ["", table(*wording.side_table(comparison))]
-    for title, changes in wording.worst_regressions(comparison):
-        parts += ["", text(title, "bold"), table(*wording.change_table(changes, _VALUE_WIDTH))]
-    return Group(*parts)
+        yield wording.metric_table(comparison)
+        yield wording.slice_table(comparison)
+    if compact and depth == "quick":
+        yield from explanation.first_finding(comparison)
+    yield from matrices(comparison)
+    yield Notes(wording.notes(comparison))
+    if not compact and depth and (found := explanation.search(comparison, depth)):
+        yield Section(explanation.view(found, compact))
+    if comparison.paired:
+        yield wording.side_table(comparison)
+    yield from wording.regression_tables(comparison, width=40 if compact else 120)
+    if compact and depth == "full":
+        yield Section(explanation.view(comparison.explain(), compact))
 
 
-def show_warnings(warnings: Sequence[str]) -> list[RenderableType]:
-    return [text(f"Warning: {warning}", "yellow") for warning in warnings]
+def matrices(comparison: Comparison) -> list[Table]:
+    """One for each different classification in which anything moved."""
+    found: list[Moves] = []
+    shown = []
+    for name, difference in comparison.metrics.items():
+        moves = difference.confusion or {}
+        if moves not in found and any(a != b for row in moves.values() for a, b in row.values()):
+            found.append(moves)
+            shown.append(_matrix(f"Confusion in {words.name(name)}, baseline to candidate", moves))
+    return shown
 
 
-def show_conditions(checked: Checked) -> RenderableType:
-    lines = [*show_warnings(checked.warnings), text(wording.check_headline(checked), "bold")]
-    for condition in sorted(checked.conditions, key=lambda each: each.passed):
-        outcome = wording.outcome(condition)
-        lines.append(text("  ") + text(outcome, _COLOURS[outcome]) + text(f"  {condition.message}"))
-    return Group(*lines)
+def _matrix(title: str, moves: Moves) -> Table:
+    answers = {given for row in moves.values() for given in row} | {*moves}
+    if len(answers) > _MOST_COLUMNS:
+        return _largest_moves(title, moves)
+    columns = sorted(answers, key=lambda each: (each not in moves, each == NO_ANSWER, each))
+    rows = [
+        (_named(truth), *(_cell(truth, given, row.get(given, (0, 0))) for given in columns))
+        for truth, row in moves.items()
+    ]
+    return Table(("expected", *(f">said {_named(each)}" for each in columns)), rows, title=title)
 
 
-@dataclass(frozen=True)
-class _Differences:
-    """A table that gives up its lesser columns rather than break numbers over lines."""
+def _largest_moves(title: str, moves: Moves) -> Table:
+    cells = [(truth, given, cell) for truth, row in moves.items() for given, cell in row.items()]
+    moved = [each for each in cells if each[2][0] != each[2][1]]
+    shown = sorted(moved, key=lambda each: -abs(each[2][1] - each[2][0]))[:_MOST_MOVES]
+    rows = [(_named(a), _named(b), _cell(a, b, counts)) for a, b, counts in shown]
+    title += f" (the largest {len(shown)} of {words.count(len(moved), 'change')})"
+    return Table(("expected", "said", ">runs"), rows, title=title)
 
-    cells: wording.Cells
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for dropped in range(len(_LESSER_COLUMNS) + 1):
-            built = self._without(_LESSER_COLUMNS[:dropped])
-            unbounded = options.update_width(sys.maxsize)
-            if console.measure(built, options=unbounded).maximum <= options.max_width:
-                break
-        yield built
+def _named(label: str) -> str:
+    return words.brief(words.name(label), _CLASS_WIDTH)
 
-    def _without(self, dropped: Sequence[str]) -> Table:
-        headings, rows = self.cells
-        kept = [at for at, heading in enumerate(headings) if heading not in dropped]
-        verdict = headings.index("verdict")
-        cells = (
-            [text(row[at], _COLOURS.get(row[at], "") if at == verdict else "") for at in kept]
-            for row in rows
-        )
-        return table([headings[at] for at in kept], cells)
+
+def _cell(truth: str, given: str, counts: tuple[int, int]) -> str:
+    old, new = counts
+    if old == new:
+        return f"{old:,}"
+    return Toned(f"{old:,} to {new:,}", "better" if (new > old) == (truth == given) else "worse")

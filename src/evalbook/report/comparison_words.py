@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from rapidfuzz.distance import Prefix
 
@@ -10,10 +9,11 @@ from evalbook import words
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, gain, hidden_loss
-from evalbook.analysis.gate import GAPS, Checked, Condition, largest_loss, too_few_clusters
+from evalbook.analysis.gate import GAPS, too_few_clusters
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
 from evalbook.records import Usage
+from evalbook.report.blocks import Table, Toned
 from evalbook.rows.results import RunKey
 from evalbook.stats.means import MCNEMAR, SIGNED_RANKS
 from evalbook.stats.resampling import SWAP_TEST
@@ -24,27 +24,11 @@ MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3
 _MAX_REGRESSIONS = 5
 _FEW_EXAMPLES = 100
-
-
-class Cells(NamedTuple):
-    """A table. A heading that starts with `>` is aligned right."""
-
-    headings: Sequence[str]
-    rows: list[Sequence[str]]
-
-
-class Regressions(NamedTuple):
-    title: str
-    changes: list[Change]
-
-
-def headline(comparison: Comparison) -> str:
-    """The verdict and its ground, in one sentence."""
-    return f"{comparison.verdict.capitalize()}: {reason(comparison)}"
+_LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
 
 
 def reason(comparison: Comparison) -> str:
-    """The ground for the verdict."""
+    """The ground for the verdict, in one sentence."""
     old, new = side_names(comparison)
     if comparison.verdict == "incomplete":
         return f"{new} cannot be judged against {old}, because {_gap(comparison)}."
@@ -151,17 +135,16 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
             yield f"the interval rests on {found.units} {unit}, and may be too narrow"
 
 
-def metric_table(comparison: Comparison) -> Cells:
-    rows: list[Sequence[str]] = [row(*each) for each in comparison.metrics.items()]
-    return Cells(_headings(comparison), rows)
+def metric_table(comparison: Comparison) -> Table:
+    rows = [row(*each) for each in comparison.metrics.items()]
+    return Table(_headings(comparison), rows, lesser=_LESSER_COLUMNS)
 
 
-def slice_table(comparison: Comparison) -> Cells:
+def slice_table(comparison: Comparison) -> Table:
     shown = worst_slices(comparison)
-    rows: list[Sequence[str]] = [
-        (words.name(value), *row(name, found)) for value, name, found in shown
-    ]
-    return Cells((f"by {words.name(comparison.by)}", *_headings(comparison)), rows)
+    rows = [(words.name(value), *row(name, found)) for value, name, found in shown]
+    headings = f"by {words.name(comparison.by)}", *_headings(comparison)
+    return Table(headings, rows, lesser=_LESSER_COLUMNS)
 
 
 def worst_slices(comparison: Comparison) -> list[tuple[SliceName | None, str, Difference]]:
@@ -170,13 +153,14 @@ def worst_slices(comparison: Comparison) -> list[tuple[SliceName | None, str, Di
     return sorted(shown, key=lambda each: (each[2].verdict != "worse", metrics.index(each[1])))
 
 
-def side_table(comparison: Comparison) -> Cells:
+def side_table(comparison: Comparison) -> Table:
     """Failures, latency and cost, side by side."""
     sides = {"baseline": comparison.baseline, "candidate": comparison.candidate}
     headings = ["tasks", ">failed", ">median latency", ">95th percentile"]
     spent = any(side.task_usage != Usage() for side in sides.values())
-    headings += [">tokens in", ">tokens out", ">cost a run"] * spent
-    return Cells(headings, [(role, *_side_cells(side, spent)) for role, side in sides.items()])
+    if spent:
+        headings += [">tokens in", ">tokens out", ">cost a run"]
+    return Table(headings, [(role, *_side_cells(side, spent)) for role, side in sides.items()])
 
 
 def worst_differences(comparison: Comparison) -> list[tuple[SliceName | None, str, Difference]]:
@@ -187,25 +171,20 @@ def worst_differences(comparison: Comparison) -> list[tuple[SliceName | None, st
     return ([each for each in worse if each[0] is None] or worse or places[:1])[:_MAX_NAMED]
 
 
-def worst_regressions(comparison: Comparison) -> list[Regressions]:
-    found = []
+def regression_tables(comparison: Comparison, width: int) -> Iterator[Table]:
     for value, name, difference in worst_differences(comparison):
-        part = comparison if value is None else comparison.slices[value]
-        changes = list(part.regressions(name)[:_MAX_REGRESSIONS])
-        where = (
-            "" if value is None else f" where {words.name(comparison.by)} is {words.name(value)}"
-        )
-        counts = f"{len(changes)} of {difference.regressed:,}"
-        found.append(
-            Regressions(f"Worst regressions in {words.name(name)}{where} ({counts})", changes)
-        )
-    return found
+        part, title = comparison, f"Worst regressions in {words.name(name)}"
+        if value is not None:
+            part = comparison.slices[value]
+            title += f" where {words.name(comparison.by)} is {words.name(value)}"
+        changes = part.regressions(name)[:_MAX_REGRESSIONS]
+        yield _change_table(f"{title} ({len(changes)} of {difference.regressed:,})", changes, width)
 
 
-def change_table(changes: Sequence[Change], width: int) -> Cells:
+def _change_table(title: str, changes: Sequence[Change], width: int) -> Table:
     """With repetitions, the scores of the two runs shown stand beside the means."""
     repeated = any(len(each.baseline_scores + each.candidate_scores) > 2 for each in changes)
-    rows: list[Sequence[str]] = [
+    rows = [
         (
             words.brief(each.example.id, 20),
             words.brief(each.example.input, width),
@@ -217,39 +196,15 @@ def change_table(changes: Sequence[Change], width: int) -> Cells:
         for each in changes
     ]
     scores = (">these runs", ">mean of repetitions") if repeated else (">score",)
-    return Cells(("example", "input", "expected", "baseline", "candidate", *scores), rows)
-
-
-def check_headline(checked: Checked) -> str:
-    name, conditions = checked.name, checked.conditions
-    if failed := sum(not each.passed for each in conditions):
-        return f"Check failed: {words.name(name)} misses {failed} of {len(conditions)} conditions."
-    passed, found = (
-        f"Check passed: {words.name(name)} meets all {len(conditions)} conditions",
-        checked.comparison,
-    )
-    if not found or found.verdict != "inconclusive":
-        return f"{passed}."
-    losses = {metric: largest_loss(each) for metric, each in found.metrics.items()}
-    sizes = [
-        f"{'any size' if loss is None else f'up to {amount(metric, loss)}'} in {words.name(metric)}"
-        for metric, loss in losses.items()
-        if loss is None or loss > 0
-    ]
-    return (
-        f"{passed}, but a loss of {' or '.join(sizes)} is not ruled out." if sizes else f"{passed}."
-    )
-
-
-def outcome(condition: Condition) -> str:
-    return "passed" if condition.passed else "broken" if condition.broken else "failed"
+    headings = "example", "input", "expected", "baseline", "candidate", *scores
+    return Table(headings, rows, title=title, verbatim=True)
 
 
 def amount(metric: str, value: float | None) -> str:
     """A value in the metric's own units."""
     if value is not None and metric in (LATENCY, COST):
         show = words.duration if metric == LATENCY else words.dollars
-        return "-" * (value < 0) + show(abs(value))
+        return f"-{show(-value)}" if value < 0 else show(abs(value))
     return words.number(value)
 
 
@@ -273,8 +228,8 @@ def _outputs(change: Change, width: int) -> list[str]:
         return [words.brief(old, width)] * 2
     shared = Prefix.similarity(*texts)
     start = shared - width // 2 if shared > width * 3 // 4 else 0
-    lines = (each[start : start + 2 * width].replace("  ", "··") for each in texts)
-    return [words.brief("…" * bool(start) + each, width) for each in lines]
+    lines = (words.tail(each[: start + 2 * width], start) for each in texts)
+    return [words.brief(each.replace("  ", "··"), width) for each in lines]
 
 
 def _run_scores(change: Change) -> Iterator[float]:
@@ -289,7 +244,8 @@ def _run_scores(change: Change) -> Iterator[float]:
 
 def _listed(phrases: list[str]) -> str:
     shown = phrases[:_MAX_NAMED]
-    shown += [f"{len(phrases) - len(shown)} more did likewise"] * (len(phrases) > len(shown))
+    if more := len(phrases) - len(shown):
+        shown.append(f"{more} more did likewise")
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
@@ -328,7 +284,8 @@ def _gap(comparison: Comparison) -> str:
 def _reach(name: str, found: Difference) -> Iterator[str]:
     changed, level = found.improved + found.regressed, found.level or 0
     if found.method == SWAP_TEST and (found.interval or found.difference):
-        yield from ["too few outputs changed to tell"] * found.too_small
+        if found.too_small:
+            yield "too few outputs changed to tell"
     elif not changed:
         yield "no example changed"
     elif found.units < found.n and (found.too_few_clusters or least_p(found.units) > level):
@@ -344,13 +301,13 @@ def _reach(name: str, found: Difference) -> Iterator[str]:
         else:
             reach += f" can find a change of about {amount(name, found.detectable)}"
         if found.examples_needed:
-            about = max(found.n + 1, int(float(f"{found.examples_needed:.2g}")))
-            reach += f"; the observed {change(name, found.difference)} would need about {about:,}"
+            about = words.examples_needed(found.examples_needed, found.n)
+            reach += f"; the observed {change(name, found.difference)} would need about {about}"
         yield reach
 
 
 def change(metric: str, value: float | None) -> str:
-    return "+" * bool(value and value > 0) + amount(metric, value)
+    return f"+{amount(metric, value)}" if value and value > 0 else amount(metric, value)
 
 
 def _interval(metric: str, found: Difference) -> str:
@@ -360,7 +317,7 @@ def _interval(metric: str, found: Difference) -> str:
 
 def _headings(comparison: Comparison) -> tuple[str, ...]:
     kind = "sequence" if comparison.stopped_early else "interval"
-    interval = f">{100 * (1 - comparison.alpha):g}% {kind}"
+    interval = f">{words.confidence(comparison.alpha)} {kind}"
     numbers = (">baseline", ">candidate", ">change", interval, ">adj. p", ">n", ">won/lost")
     return "metric", "verdict", *numbers
 
@@ -368,9 +325,10 @@ def _headings(comparison: Comparison) -> tuple[str, ...]:
 def row(name: str, found: Difference) -> tuple[str, ...]:
     """The cells of a metric, as `metric_table` heads them."""
     too_few = found.verdict == "inconclusive" and found.too_small
+    verdict = "too few to tell" if too_few and found.improved + found.regressed else found.verdict
     return (
         words.directed(name, found.direction),
-        "too few to tell" if too_few and found.improved + found.regressed else found.verdict,
+        Toned(verdict, found.verdict),
         amount(name, found.baseline),
         amount(name, found.candidate),
         change(name, found.difference),

@@ -1,11 +1,9 @@
-"""Findings and symptoms as sentences and table cells, and for the terminal."""
+"""The view of findings and symptoms."""
 
-from collections.abc import Sequence
-
-from rich.console import Group, RenderableType
+from collections.abc import Iterator
 
 from evalbook import words
-from evalbook.analysis.comparison import Comparison, subject_between
+from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.explanation import (
     EXAMPLES_SHOWN,
     Case,
@@ -13,33 +11,32 @@ from evalbook.analysis.explanation import (
     Explanation,
     Finding,
     Symptom,
-    cases_of,
     explain,
-    is_sample,
-    mention_in,
-    subject_of,
 )
 from evalbook.errors import NotFoundError
-from evalbook.report.comparison_words import Cells, amount, amounts, change
-from evalbook.report.terminal import table, text
+from evalbook.report.blocks import Block, Examples, Headline, Notes, Table, Toned
+from evalbook.report.comparison_words import amount, amounts, change
 from evalbook.values import decode
 
-_VALUE_WIDTH = 40
 
+def view(explanation: Explanation, compact: bool) -> Iterator[Block]:
+    def examples(mark: str, found: Finding | Symptom) -> Examples:
+        cases = _case_table(explanation, found, width=40 if compact else 60)
+        return Examples(f"{mark} {_line(explanation, found)}", cases)
 
-def show_explanation(explanation: Explanation) -> RenderableType:
-    parts: list[RenderableType] = [text(headline(explanation), "bold")]
+    yield Headline(headline(explanation))
     for number, finding in enumerate(explanation.findings, 1):
-        parts += ["", text(f"{number}. {line(explanation, finding)}")]
-        parts.append(table(*case_table(explanation, finding, _VALUE_WIDTH)))
-    if explanation.symptoms:
-        parts += ["", text(symptoms_title(explanation), "bold"), table(*symptom_table(explanation))]
-    return Group(*parts)
+        yield examples(f"{number}." if compact else "Finding:", finding)
+    if compact:
+        yield _symptom_table(explanation)
+    elif explanation.symptoms:
+        yield Headline(symptoms_title(explanation))
+        yield from (examples("Symptom:", each) for each in explanation.symptoms)
 
 
-def explanation_of(comparison: Comparison, depth: Depth) -> Explanation | None:
+def search(comparison: Comparison, depth: Depth) -> Explanation | None:
     """`None` where there is nothing to search, which is no reason not to show the comparison."""
-    subject = subject_between(comparison)
+    subject = comparison._subject()
     try:
         found = explain(subject, depth) if subject and subject.values[subject.rows].any() else None
     except NotFoundError:  # It has been deleted since.
@@ -47,11 +44,13 @@ def explanation_of(comparison: Comparison, depth: Depth) -> Explanation | None:
     return found if found and (found.searched or found.symptoms) else None
 
 
-def first_finding(explanation: Explanation) -> str:
-    """For a printed comparison."""
-    first = line(explanation, explanation.findings[0])
-    more = "For more, use explain() or --explain."
-    return f"Finding: {first}\nIt stands out among {_scope(explanation)}. {more}"
+def first_finding(comparison: Comparison) -> Iterator[Block]:
+    if (found := search(comparison, "first")) and found.findings:
+        lines = (
+            f"Finding: {_line(found, found.findings[0])}",
+            f"It stands out among {_scope(found)}. For more, use explain() or --explain.",
+        )
+        yield Notes([Toned(each, "notable") for each in lines])
 
 
 def headline(explanation: Explanation) -> str:
@@ -62,13 +61,13 @@ def headline(explanation: Explanation) -> str:
         return f"Nothing stands out for {metric}: there are no slices to search in {examples}."
     if not explanation.findings:
         return f"Nothing stands out among {_scope(explanation)}, for {metric}."
-    verb = "fared worst" if subject_of(explanation).is_comparison else "is weakest"
+    verb = "fared worst" if explanation._subject.is_comparison else "is weakest"
     found = words.count(len(explanation.findings), "finding")
     where = explanation.findings[0].description
     return f"{metric} {verb} where {where} ({found} among {_scope(explanation)})."
 
 
-def line(explanation: Explanation, found: Finding | Symptom) -> str:
+def _line(explanation: Explanation, found: Finding | Symptom) -> str:
     return f"{found.description}. {facts(explanation, found)}"
 
 
@@ -79,9 +78,9 @@ def facts(explanation: Explanation, found: Finding | Symptom) -> str:
             f"In {_percent(found.share)} of the {_wrong(explanation)} ({examples}), against "
             f"{_percent(found.usual_share)} of the rest."
         )
-    metric, is_change = explanation.metric, subject_of(explanation).is_comparison
+    metric, is_change = explanation.metric, explanation._subject.is_comparison
     show, verb = (change, "changed by") if is_change else (amount, "is")
-    is_classifier = subject_of(explanation).is_classifier
+    is_classifier = explanation._subject.is_classifier
     measure = "the share of right answers" if is_classifier else words.name(metric)
     return (
         f"On these {examples}, {measure} {verb} "
@@ -94,8 +93,8 @@ def symptoms_title(explanation: Explanation) -> str:
     return f"Symptoms among the {_wrong(explanation)} (descriptions, not tests)"
 
 
-def symptom_table(explanation: Explanation) -> Cells:
-    rows: list[Sequence[str]] = [
+def _symptom_table(explanation: Explanation) -> Table:
+    rows = [
         (
             each.description,
             f"{len(each.example_ids):,}",
@@ -105,12 +104,13 @@ def symptom_table(explanation: Explanation) -> Cells:
         )
         for each in explanation.symptoms
     ]
-    return Cells(("symptom", ">examples", ">share", ">elsewhere", "such as"), rows)
+    headings = "symptom", ">examples", ">share", ">elsewhere", "such as"
+    return Table(headings, rows, title=symptoms_title(explanation))
 
 
-def case_table(explanation: Explanation, found: Finding | Symptom, width: int) -> Cells:
+def _case_table(explanation: Explanation, found: Finding | Symptom, width: int) -> Table:
     """The few examples that fared worst."""
-    rows: list[Sequence[str]] = [
+    rows = [
         (
             words.brief(case.example.id, 20),
             _input(explanation, found, case, width),
@@ -118,13 +118,14 @@ def case_table(explanation: Explanation, found: Finding | Symptom, width: int) -
             *(words.brief(run.error or decode(run.output), width) for run in case.runs),
             case_scores(explanation, case),
         )
-        for case in cases_of(explanation, found, EXAMPLES_SHOWN)
+        for case in explanation._cases(found, EXAMPLES_SHOWN)
     ]
-    return Cells(("example", "input", "expected", *output_headings(explanation), ">score"), rows)
+    headings = "example", "input", "expected", *output_headings(explanation), ">score"
+    return Table(headings, rows, verbatim=True)
 
 
 def output_headings(explanation: Explanation) -> list[str]:
-    return ["baseline", "candidate"] if subject_of(explanation).is_comparison else ["output"]
+    return ["baseline", "candidate"] if explanation._subject.is_comparison else ["output"]
 
 
 def case_scores(explanation: Explanation, case: Case) -> str:
@@ -134,19 +135,21 @@ def case_scores(explanation: Explanation, case: Case) -> str:
 def _input(explanation: Explanation, found: Finding | Symptom, case: Case, width: int) -> str:
     """If it is too long to show whole, the part that the finding is about."""
     beginning = words.brief(case.example.input, width)
-    if not beginning.endswith("…") or not (mention := mention_in(explanation, found, case)):
+    if not beginning.endswith("…") or not (mention := explanation._mention(found, case)):
         return beginning
     start = max(0, min(mention.start - width // 3, len(mention.text) - width + 1))
-    return words.brief("…" * bool(start) + mention.text[start:], width)
+    return words.brief(words.tail(mention.text, start), width)
 
 
 def _scope(explanation: Explanation) -> str:
-    sample = f" of a sample of {explanation.examples:,} examples" * is_sample(explanation)
-    return words.count(explanation.searched, "slice") + sample
+    slices = words.count(explanation.searched, "slice")
+    if explanation._is_sample:
+        return f"{slices} of a sample of {explanation.examples:,} examples"
+    return slices
 
 
 def _wrong(explanation: Explanation) -> str:
-    return "regressions" if subject_of(explanation).is_comparison else "weaker examples"
+    return "regressions" if explanation._subject.is_comparison else "weaker examples"
 
 
 def _percent(share: float) -> str:

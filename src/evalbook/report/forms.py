@@ -1,63 +1,43 @@
-"""The printed forms of each result, as `analysis/display.py` asks for them."""
+"""Any result in any form: its view yields blocks, and a renderer draws them.
 
-from functools import singledispatch
+The view of a result from `analysis/NAME.py` is `view(result, compact)` in `report/NAME.py`.
+`compact` is set for the terminal, where lines are short and nothing can be folded away. A view may
+take further options, which are passed on to it.
+"""
 
-from rich.console import Group, RenderableType
+import importlib
+from collections.abc import Iterator
+from typing import Literal
 
-from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.ranking import Ranking
-from evalbook.analysis.summary import Summary
-from evalbook.report import comparison_words as wording
-from evalbook.report import explanation, ranking
-from evalbook.report.agreement import show_agreement
-from evalbook.report.comparison import show_comparison, show_warnings
-from evalbook.report.markdown import comparison_markdown, explanation_markdown, warnings_markdown
-from evalbook.report.summary import show_summary
-from evalbook.report.terminal import plain as plain
+from rich.console import RenderableType
 
-
-@singledispatch
-def terminal(result: object) -> RenderableType:
-    raise NotImplementedError(type(result))
+from evalbook.analysis.display import Reported
+from evalbook.report import markdown, terminal
+from evalbook.report.blocks import Block, Headline
 
 
-@singledispatch
-def markdown(result: object) -> str:
-    raise NotImplementedError(type(result))
+def blocks(result: Reported, *, compact: bool, **options: object) -> Iterator[Block]:
+    name = type(result).__module__.removeprefix("evalbook.analysis.")
+    yield from importlib.import_module(f"evalbook.report.{name}").view(result, compact, **options)
 
 
-@singledispatch
-def headline(result: object) -> str:
-    raise NotImplementedError(type(result))
+def headline(result: Reported) -> str:
+    return next(each.text for each in blocks(result, compact=True) if isinstance(each, Headline))
 
 
-def notebook(result: object) -> str | None:
-    """`None` leaves the notebook with the plain text."""
+def for_terminal(result: Reported, **options: object) -> RenderableType:
+    return terminal.render(blocks(result, compact=True, **options))
+
+
+def as_text(result: Reported) -> str:
+    return terminal.plain(for_terminal(result))
+
+
+def as_markdown(result: Reported, **options: object) -> str:
+    return markdown.render(blocks(result, compact=False, **options)) + "\n"
+
+
+def as_html(result: Reported, frame: Literal["report", "notebook"], **options: object) -> str:
     from evalbook.report.html import documents  # Jinja is slow to load.
 
-    if isinstance(result, Ranking):
-        return documents.ranking_in_notebook(result)
-    if isinstance(result, Comparison):
-        return documents.comparison_in_notebook(result)
-    return documents.summary_in_notebook(result) if isinstance(result, Summary) else None
-
-
-terminal.register(show_agreement)
-terminal.register(show_summary)
-terminal.register(ranking.show_ranking)
-headline.register(wording.headline)
-headline.register(ranking.headline)
-markdown.register(ranking.ranking_markdown)
-terminal.register(explanation.show_explanation)
-headline.register(explanation.headline)
-markdown.register(explanation_markdown)
-
-
-@terminal.register
-def _(comparison: Comparison) -> RenderableType:
-    return Group(*show_warnings(wording.doubts(comparison)), show_comparison(comparison))
-
-
-@markdown.register
-def _(comparison: Comparison) -> str:
-    return warnings_markdown(wording.doubts(comparison)) + comparison_markdown(comparison)
+    return documents.render(result, blocks(result, compact=False, **options), frame)

@@ -56,11 +56,14 @@ def sweep_progress(
             score, count = stats.scores.get(metric, (0.0, 0))
             facts = [f"{words.number(score / count if count else None):>7} (n={count:,})"]
             facts += [words.brief(plan.record.name.removeprefix(f"{name}/"), 60)]
-            facts += [f"{stats.failed:,} failed"] * bool(stats.failed) + ["dropped"] * out
+            facts += words.tallies({"failed": stats.failed})
+            if out:
+                facts.append("dropped")
             lines.append((out, not count, -sign * score / (count or 1), "  ".join(facts)))
             total += stats.done if out else plan.record.planned_runs
         standings = [line for *_, line in sorted(lines)[:_MAX_STANDINGS]]
-        standings += [f"and {len(lines) - len(standings):,} more"] * (len(lines) > len(standings))
+        if more := len(lines) - len(standings):
+            standings.append(f"and {more:,} more")
         whole = RunStats.sum(plan.stats for plan in plans)
         details = " · ".join(filter(None, [_details(whole, started), words.brief(metric, 20)]))
         return Progress(words.brief(name, 30), whole.done, total, details, standings)
@@ -74,8 +77,9 @@ def _details(stats: RunStats, started: float) -> str:
         f"{words.brief(metric, 20)} {words.number(score / count)} (n={count:,})"
         for metric, (score, count) in list(stats.scores.items())
     )
-    details += [f"{stats.failed:,} failed"] * bool(stats.failed)
-    details += [words.count(stats.errored, "evaluator error")] * bool(stats.errored)
+    details += words.tallies({"failed": stats.failed})
+    if stats.errored:
+        details.append(words.count(stats.errored, "evaluator error"))
     for role, spent in (("tasks", stats.task_spending), ("evaluators", stats.evaluator_spending)):
         if spent.model_calls:
             tokens = words.count(spent.input_tokens + spent.output_tokens, "token")

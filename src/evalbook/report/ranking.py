@@ -1,31 +1,27 @@
-"""A ranking as sentences and table cells, for the terminal and as Markdown."""
+"""The view of a ranking."""
 
-from collections.abc import Iterator, Sequence
-
-from rich.console import Group, RenderableType
+from collections.abc import Iterator
 
 from evalbook import words
-from evalbook.analysis.ranking import Entry, Ranking, lineup_of
+from evalbook.analysis.ranking import Entry, Ranking
 from evalbook.analysis.results import COST, LATENCY
-from evalbook.report import markdown
-from evalbook.report.comparison_words import MAX_SLICE_ROWS, Cells, amount
-from evalbook.report.terminal import table, text
+from evalbook.report.blocks import Block, Headline, Line, Notes, Table
+from evalbook.report.comparison_words import MAX_SLICE_ROWS, amount, change
 
 _MAX_NAMED = 3
 
 
-def show_ranking(ranking: Ranking) -> RenderableType:
-    parts: list[RenderableType] = [text(headline(ranking), "bold")]
-    for cells in _tables(ranking):
-        parts += ["", table(*cells)]
-    lines = notes(ranking)
-    return Group(*parts, *[""] * bool(lines), *map(text, lines))
-
-
-def ranking_markdown(ranking: Ranking) -> str:
-    blocks = [f"**{markdown.escaped(headline(ranking))}**"]
-    blocks += (markdown.table(cells, markdown.escaped) for cells in _tables(ranking))
-    return "\n\n".join(filter(None, [*blocks, markdown.bullets(notes(ranking))])) + "\n"
+def view(ranking: Ranking, compact: bool, margin: float | None = None) -> Iterator[Block]:
+    """With a `margin`, it also names the cheapest."""
+    yield Headline(headline(ranking))
+    yield _entry_table(ranking)
+    yield dropped_table(ranking)
+    if len(ranking.effects) > 1:  # With one parameter, the entries say the same.
+        yield _effect_table(ranking)
+    yield slice_table(ranking)
+    yield Notes(notes(ranking))
+    if margin is not None:
+        yield Line(cheapest_line(ranking, margin))
 
 
 def headline(ranking: Ranking) -> str:
@@ -41,7 +37,9 @@ def headline(ranking: Ranking) -> str:
             for each in ranking.entries
             if not each.dropped_after or each.winners_mean is not None
         ]
-        among = f"{len(judged):,}" + " that can be judged" * (len(judged) < len(ranking.entries))
+        among = f"{len(judged):,}"
+        if len(judged) < len(ranking.entries):
+            among += " that can be judged"
         return f"Pick {first}: on {examples} it is the best of {among}, with {metric} at {mean}."
     if len(contenders) == 1:
         return f"No best is named yet: {first} leads on {metric}, but see the warning below."
@@ -50,9 +48,9 @@ def headline(ranking: Ranking) -> str:
     )
     if not (needed := ranking.examples_needed):
         return f"{question}, nor how many examples would."
-    about = max(ranking.paired + 1, int(float(f"{needed:.2g}")))
+    about = words.examples_needed(needed, ranking.paired)
     second = label(ranking, contenders[1])
-    return f"{question}: telling {first} from {second} would take about {about:,}."
+    return f"{question}: telling {first} from {second} would take about {about}."
 
 
 def notes(ranking: Ranking) -> list[str]:
@@ -60,7 +58,7 @@ def notes(ranking: Ranking) -> list[str]:
     if ranking.unpaired:
         left_out = words.count(ranking.unpaired, "example")
         lines.append(f"Left out: {left_out} that an experiment lacks, or has in another form.")
-    if replayed := sum(int((e.runs.cached_calls > 0).sum()) for e in lineup_of(ranking).results):
+    if replayed := sum(int((e.runs.cached_calls > 0).sum()) for e in ranking._lineup.results):
         lines.append(
             f"Latency leaves out {words.count(replayed, 'run')} that had a call replayed. To "
             "measure it fairly, run with cache=False (--no-cache)."
@@ -88,7 +86,7 @@ def label(ranking: Ranking, entry: Entry) -> str:
     return _label(ranking, entry.experiment.name, entry.experiment.id)
 
 
-def entry_table(ranking: Ranking) -> Cells:
+def _entry_table(ranking: Ranking) -> Table:
     """Without those that were dropped."""
     entries = [each for each in ranking.entries if not each.dropped_after]
     columns = {
@@ -97,7 +95,7 @@ def entry_table(ranking: Ranking) -> Cells:
         f">{words.directed(ranking.metric, ranking.direction)}": [
             amount(ranking.metric, each.mean) for each in entries
         ],
-        f">{100 * (1 - ranking.alpha):g}% interval": [
+        f">{words.confidence(ranking.alpha)} interval": [
             _interval(ranking.metric, each.interval) for each in entries
         ],
         ">n": [f"{each.n:,}" for each in entries],
@@ -109,11 +107,11 @@ def entry_table(ranking: Ranking) -> Cells:
         del columns[">failed"]
     if all(each.cost is None for each in entries):
         del columns[">cost a run"]
-    return Cells(list(columns), list(zip(*columns.values(), strict=True)))
+    return Table(list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def dropped_table(ranking: Ranking) -> Cells:
-    rows: list[Sequence[str]] = [
+def dropped_table(ranking: Ranking) -> Table:
+    rows = [
         (
             label(ranking, each),
             words.count(each.dropped_after, "example"),
@@ -124,52 +122,45 @@ def dropped_table(ranking: Ranking) -> Cells:
         for each in ranking.entries
         if each.dropped_after
     ]
-    return Cells(("dropped", ">after", ">its mean", "beaten by", ">whose mean was"), rows)
+    return Table(("dropped", ">after", ">its mean", "beaten by", ">whose mean was"), rows)
 
 
-def effect_table(ranking: Ranking) -> Cells:
-    rows: list[Sequence[str]] = [
+def _effect_table(ranking: Ranking) -> Table:
+    rows = [
         (
             words.name(name),
             words.brief(value, 40),
             amount(ranking.metric, effect.mean),
-            "+" * ((effect.difference or 0) > 0) + amount(ranking.metric, effect.difference),
+            change(ranking.metric, effect.difference),
             _interval(ranking.metric, effect.interval),
             words.p_value(effect.p_value),
         )
         for name, effects in ranking.effects.items()
         for value, effect in effects.items()
     ]
-    return Cells(("parameter", "value", ">mean", ">from the first", ">interval", ">adj. p"), rows)
+    return Table(("parameter", "value", ">mean", ">from the first", ">interval", ">adj. p"), rows)
 
 
-def slice_table(ranking: Ranking) -> Cells:
+def slice_table(ranking: Ranking) -> Table:
     """The largest slices."""
     largest = sorted(ranking.slices.items(), key=lambda each: -each[1].paired)[:MAX_SLICE_ROWS]
-    rows: list[Sequence[str]] = []
+    rows = []
     for value, part in largest:
         named = [
             f"{label(ranking, each)} {amount(ranking.metric, each.mean)}"
             for each in part.contenders[:_MAX_NAMED]
         ]
-        more = len(part.contenders) - len(named)
-        listed = "; ".join(named + [f"and {more:,} more"] * bool(more))
-        rows.append((words.name(value), f"{part.paired:,}", listed))
+        if more := len(part.contenders) - len(named):
+            named.append(f"and {more:,} more")
+        rows.append((words.name(value), f"{part.paired:,}", "; ".join(named)))
     if hidden := len(ranking.slices) - len(largest):
         rows.append((f"and {words.count(hidden, 'smaller slice')}", "", ""))
-    return Cells((f"by {words.name(ranking.by)}", ">n", "contenders"), rows)
-
-
-def _tables(ranking: Ranking) -> Iterator[Cells]:
-    tables = [entry_table(ranking), dropped_table(ranking), slice_table(ranking)]
-    if len(ranking.effects) > 1:  # With one parameter, the entries say the same.
-        tables.insert(2, effect_table(ranking))
-    return (cells for cells in tables if cells.rows)
+    return Table((f"by {words.name(ranking.by)}", ">n", "contenders"), rows)
 
 
 def _label(ranking: Ranking, name: str, id: str = "") -> str:
-    records = [each.record for each in lineup_of(ranking).results]
-    suffix = f" ({id})" * (bool(id) and sum(each.name == name for each in records) > 1)
+    records = [each.record for each in ranking._lineup.results]
+    suffix = f" ({id})" if id and sum(each.name == name for each in records) > 1 else ""
     if (first := records[0].sweep) and all(e.sweep and e.sweep.id == first.id for e in records):
         name = name.removeprefix(f"{first.name}/")
     return words.name(name) + suffix

@@ -1,44 +1,37 @@
-"""An experiment's summary, for the terminal."""
+"""The view of an experiment's summary."""
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 
 from evalbook import words
 from evalbook.analysis.summary import Metric, Summary
-from evalbook.records import Usage
-from evalbook.report.terminal import table, text
+from evalbook.report.blocks import Block, Headline, Notes, Table
 
-_MAX_LABELS_SHOWN = 5
-_MAX_FLAKY_SHOWN = 5
 _FEW_EXAMPLES = 100
 _HEADINGS = (">mean", ">95% interval", ">scored", ">failed", ">errored", ">skipped")
 
 
+def view(summary: Summary, compact: bool) -> Iterator[Block]:
+    facts = words.tallies({"failed": summary.failed, "missing": summary.missing})
+    facts = [summary.status.lower(), words.count(summary.runs, "run"), *facts]
+    yield Headline(f"{summary.name}: {', '.join(facts)}")
+    rows = [
+        (words.directed(name, each.direction), *_cells(each), _labels(each))
+        for name, each in summary.metrics.items()
+    ]
+    yield Table(("metric", *_HEADINGS, "labels"), rows, tight=True)
+    yield Notes(footnotes(summary), tight=True)
+    by_slice = [
+        (words.name(value), name, *_cells(metric))
+        for value, part in summary.slices.items()
+        for name, metric in part.metrics.items()
+    ]
+    yield Table((f"by {summary.by}", "metric", *_HEADINGS), by_slice)
+
+
 def show_summary(summary: Summary) -> RenderableType:
-    parts: list[RenderableType] = [text(headline(summary), "bold")]
-    if summary.metrics:
-        rows = (
-            (words.directed(name, each.direction), *_cells(each), labels(each))
-            for name, each in summary.metrics.items()
-        )
-        parts.append(table(("metric", *_HEADINGS, "labels"), rows))
-    parts += map(text, footnotes(summary))
-    if summary.slices and summary.metrics:
-        by_slice = (
-            (words.name(value), name, *_cells(metric))
-            for value, part in summary.slices.items()
-            for name, metric in part.metrics.items()
-        )
-        parts += ["", table((f"by {summary.by}", "metric", *_HEADINGS), by_slice)]
-    return Group(*parts)
-
-
-def headline(summary: Summary) -> str:
-    facts = [words.count(summary.runs, "run")]
-    facts += [f"{summary.failed:,} failed"] * bool(summary.failed)
-    facts += [f"{summary.missing:,} missing"] * bool(summary.missing)
-    return f"{summary.name}: {summary.status.lower()}, {', '.join(facts)}"
+    return summary
 
 
 def footnotes(summary: Summary) -> list[str]:
@@ -56,15 +49,16 @@ def footnotes(summary: Summary) -> list[str]:
         median, slow = map(words.duration, (summary.first_output_p50, summary.first_output_p95))
         lines.append(f"First output: median {median}, 95th percentile {slow}")
     for role, usage in (("Tasks", summary.task_usage), ("Evaluators", summary.evaluator_usage)):
-        if usage and usage not in (Usage(), Usage(cost=None)):
+        if usage and (usage.input_tokens or usage.output_tokens or usage.cost):
             lines.append(f"{role}: {words.usage(usage)}")
     for noun, unpriced in (
         ("run", summary.unpriced_runs),
         ("evaluation", summary.unpriced_evaluations),
     ):
         if unpriced:
-            rest = f" The others cost {words.dollars(unpriced.subtotal)}." * bool(unpriced.subtotal)
-            unknown = f"The cost of {words.count(unpriced.count, noun)} is unknown.{rest}"
+            unknown = f"The cost of {words.count(unpriced.count, noun)} is unknown."
+            if unpriced.subtotal:
+                unknown += f" The others cost {words.dollars(unpriced.subtotal)}."
             lines.append(" ".join([unknown, *unpriced.reasons]))
     return lines + savings(
         summary.reused_runs, summary.cached_calls, summary.cached_age, summary.saved
@@ -73,7 +67,7 @@ def footnotes(summary: Summary) -> list[str]:
 
 def savings(reused: int, replayed: int, oldest: float | None, saved: float | None) -> list[str]:
     """The line about what was not paid for again, if there is any."""
-    facts = [f"Reused {words.count(reused, 'run')}."] * bool(reused)
+    facts = [f"Reused {words.count(reused, 'run')}."] if reused else []
     if replayed:
         calls, age = words.count(replayed, "call"), words.age(oldest or 0)
         facts.append(f"Replayed {calls} from the cache, the oldest {age} old.")
@@ -81,10 +75,8 @@ def savings(reused: int, replayed: int, oldest: float | None, saved: float | Non
     return [" ".join([*facts, worth])] if facts else []
 
 
-def labels(metric: Metric) -> str:
-    commonest = list(metric.labels.items())[:_MAX_LABELS_SHOWN]
-    shown = [f"{words.brief(label, 20)} {count:,}" for label, count in commonest]
-    return ", ".join(shown + ["…"] * (len(metric.labels) > len(shown)))
+def _labels(metric: Metric) -> str:
+    return words.first_few(f"{words.brief(each, 20)} {n:,}" for each, n in metric.labels.items())
 
 
 def _notes(name: str, metric: Metric, repetitions: int) -> Iterator[str]:
@@ -97,8 +89,7 @@ def _notes(name: str, metric: Metric, repetitions: int) -> Iterator[str]:
             f"every time {words.number(every)}"
         )
     if metric.flaky:
-        shown = [words.brief(each, 20) for each in metric.flaky[:_MAX_FLAKY_SHOWN]]
-        ids = ", ".join(shown + ["…"] * (len(metric.flaky) > len(shown)))
+        ids = words.first_few(words.brief(each, 20) for each in metric.flaky)
         yield f"{name} is flaky on {words.count(len(metric.flaky), 'example')}: {ids}"
     if metric.examples > 1 and metric.interval is None:
         yield f"{name} is the same on every example, so it has no interval."

@@ -1,26 +1,101 @@
-"""The terminal's building blocks. Users' text passes through `text`, so it is never markup."""
+"""Draws blocks in the terminal. Users' text passes through `text`, so it is never markup."""
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from evalbook.report.blocks import (
+    Block,
+    Examples,
+    Headline,
+    Line,
+    Notes,
+    Outcomes,
+    Section,
+    Table,
+    Toned,
+    Warnings,
+    is_filled,
+)
 from evalbook.values import printable
 
 _PLAIN_WIDTH = 160
+_COLOURS = {
+    "better": "green",
+    "passed": "green",
+    "worse": "red",
+    "failed": "red",
+    "incomplete": "yellow",
+    "broken": "yellow",
+    "notable": "yellow",
+}
+
+
+def render(blocks: Iterable[Block]) -> RenderableType:
+    return Group(*(part for block in blocks if is_filled(block) for part in _parts(block)))
+
+
+def _parts(block: Block) -> Iterator[RenderableType]:
+    match block:
+        case Headline():
+            yield text(block.text, "bold")
+        case Line():
+            yield text(block.text)
+        case Warnings():
+            yield from (text(f"Warning: {line}", "yellow") for line in block.lines)
+        case Notes():
+            if not block.tight:
+                yield ""
+            yield from map(text, block.lines)
+        case Outcomes():
+            for line in block.lines:
+                yield Text.assemble("  ", text(Toned(line.tone, line.tone)), text(f"  {line}"))
+        case Table():
+            if not block.tight:
+                yield ""
+            if block.title:
+                yield text(block.title, "bold")
+            yield _Fitted(block)
+        case Examples():
+            yield from ("", text(block.text), _Fitted(block.table))
+        case Section():
+            yield from ("", render(block.blocks))
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    """A table without as many of its lesser columns as it takes to fit."""
+
+    whole: Table
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        lesser, unbounded = self.whole.lesser, options.update_width(sys.maxsize)
+        for count in range(len(lesser)):
+            built = self._without(lesser[:count])
+            if console.measure(built, options=unbounded).maximum <= options.max_width:
+                return [built]
+        return [self._without(lesser)]
+
+    def _without(self, dropped: Sequence[str]) -> RichTable:
+        headings, rows = self.whole.headings, self.whole.rows
+        kept = [at for at, heading in enumerate(headings) if heading not in dropped]
+        return table([headings[at] for at in kept], ([row[at] for at in kept] for row in rows))
 
 
 def text(value: object, style: str = "") -> Text:
-    return Text(printable(str(value)), style=style)
+    colour = _COLOURS.get(value.tone, "") if isinstance(value, Toned) else ""
+    return Text(printable(str(value)), style=f"{style} {colour}".strip())
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> RichTable:
     """A heading that starts with `>` is aligned right."""
-    built = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    built = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         justify = "right" if heading.startswith(">") else "left"
         built.add_column(text(heading.removeprefix(">")), justify=justify, overflow="fold")  # type: ignore[arg-type]

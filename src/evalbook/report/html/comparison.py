@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from evalbook.analysis.changes import Change, Stored
-from evalbook.analysis.comparison import Comparison, changes_of, sides_of
+from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY
 from evalbook.report import comparison_words as wording
-from evalbook.report.confusion import matrices
+from evalbook.report.comparison import matrices
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.html.diff import side_by_side
 from evalbook.report.html.values import Shown, shown
@@ -47,7 +47,7 @@ class Forest(NamedTuple):
     ticks: list[Tick]
 
 
-class Result(NamedTuple):
+class Produced(NamedTuple):
     """What one run gave."""
 
     run_id: str
@@ -57,7 +57,7 @@ class Result(NamedTuple):
 
 class Repetition(NamedTuple):
     number: int
-    result: Result
+    result: Produced
     score: str | None
     output: Shown
     """Marked against the run that the other side opens with."""
@@ -118,22 +118,23 @@ def slice_key(part: SliceName | None) -> str | None:
 def listing(comparison: Comparison, place: Place, start: int, count: int, limit: int) -> Listing:
     """`count` changed examples, with at most `limit` characters of each output."""
     part = comparison if place.part is None else comparison.slices[place.part]
-    found = changes_of(part, place.metric, improved=place.improved)
+    found = part._changes(place.metric, improved=place.improved)
     changes = found.part(start, count)
     cards = (_card(comparison, place.metric, each, limit) for each in changes)
     return Listing(place, cards, len(changes), len(found))
 
 
 def _card(comparison: Comparison, metric: str, change: Change, limit: int) -> Card:
-    old = Result(change.baseline_run_id, change.baseline_output, change.baseline_error)
-    new = Result(change.candidate_run_id, change.candidate_output, change.candidate_error)
+    old = Produced(change.baseline_run_id, change.baseline_output, change.baseline_error)
+    new = Produced(change.candidate_run_id, change.candidate_output, change.candidate_error)
+    stored = comparison._evidence.baseline, comparison._evidence.candidate
     opened = _outputs(old, new, limit)
     means = wording.amounts(metric, change.baseline, change.candidate)
 
     def outcome(side: int, scores: Sequence[float | None]) -> Outcome:
         chosen, room = (old, new)[side], max(_SHORTEST_REPETITION, limit // len(scores))
         repetitions = []
-        for number, result, explanation in _repetitions(sides_of(comparison)[side], metric, chosen):
+        for number, result, explanation in _repetitions(stored[side], metric, chosen):
             if is_open := result.run_id == chosen.run_id:
                 output = opened[side]
             else:
@@ -149,15 +150,15 @@ def _card(comparison: Comparison, metric: str, change: Change, limit: int) -> Ca
     return Card(change, outcome(0, change.baseline_scores), outcome(1, change.candidate_scores))
 
 
-def _outputs(old: Result, new: Result, limit: int) -> tuple[Shown, Shown]:
+def _outputs(old: Produced, new: Produced, limit: int) -> tuple[Shown, Shown]:
     if old.error is None and new.error is None:
         return side_by_side(old.output, new.output, limit)
     return shown(old.error or old.output, limit), shown(new.error or new.output, limit)
 
 
 def _repetitions(
-    side: Stored, metric: str, one: Result
-) -> Iterator[tuple[int, Result, str | None]]:
+    side: Stored, metric: str, one: Produced
+) -> Iterator[tuple[int, Produced, str | None]]:
     """Each run of the same example, with its number and the evaluator's explanation."""
     key = RunKey.parse(one.run_id)
     assert key
@@ -168,7 +169,7 @@ def _repetitions(
         return
     for page in run_pages(side.store, RunQuery(key.experiment_id, [key.ordinal])):
         for run in page:
-            result = Result(run.key.id, decode(run.output), run.error)
+            result = Produced(run.key.id, decode(run.output), run.error)
             yield run.repetition, result, explanations.get(run.repetition)
 
 
@@ -191,7 +192,7 @@ def _forest(rows: list[Row]) -> Forest:
 
     def label(value: float) -> str:
         size = wording.amount(metric, value) if metric in (LATENCY, COST) else f"{value:,g}"
-        return "+" * (value > 0) + size if value else "0"
+        return f"+{size}" if value > 0 else size if value else "0"
 
     marked = [
         row._replace(mark=scale.mark(row.found.difference, row.found.interval)) for row in rows

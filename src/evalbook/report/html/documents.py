@@ -1,14 +1,16 @@
 """The one-file reports and the notebook's display, read through the store protocol alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.explanation import EXAMPLES_SHOWN, Explanation, explain, subject_in
+from evalbook.analysis.display import Reported
+from evalbook.analysis.explanation import EXAMPLES_SHOWN, Explanation
 from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
-from evalbook.report.explanation import explanation_of
+from evalbook.report.blocks import Block, Headline, Line
+from evalbook.report.explanation import search
 from evalbook.report.html import comparison, experiment, ranking
 from evalbook.report.html.comparison import Listing, Place
 from evalbook.report.html.environment import environment, inline_style_policy, stylesheet
@@ -27,62 +29,75 @@ _NOTEBOOK_ENTRIES = 3
 _NOTEBOOK_CHARACTERS = 600
 
 
-def comparison_report(found: Comparison) -> bytes:
-    """The worst regressions, then those of every other metric, then the improvements."""
-    places = comparison.worst_places(found)
-    places += (Place(name) for name, each in found.metrics.items() if each.regressed)
-    places += (Place(name, improved=True) for name, each in found.metrics.items() if each.improved)
-    places = list(dict.fromkeys(places))
-    context = comparison.overview(found) | {"explained": _explained(explanation_of(found, "full"))}
+def render(result: Reported, blocks: Iterable[Block], frame: str) -> str:
+    """A result with plots or diffs has a template of its own, and any other shows its blocks."""
+    match result, frame:
+        case Comparison() as found, "report":
+            return _comparison_report(found)
+        case Comparison() as found, _:
+            return _comparison_in_notebook(found)
+        case Ranking() as ranked, _:
+            return _ranking(ranked, blocks, frame)
+        case Summary() as summary, _:
+            return _render("summary", frame, **experiment.overview(summary))
+    blocks = list(blocks)
+    headline = next(each for each in blocks if isinstance(each, Headline))
+    return _render("blocks", frame, blocks=blocks, headline=headline)
 
-    def render(count: int) -> str:
-        lists = _listings(found, places, count, _VALUE_CHARACTERS)
-        return _render("comparison", "report", lists=lists, limit=_VALUE_CHARACTERS, **context)
 
-    return _within_size(render, max(1, _MAX_ENTRIES // max(2, len(places))))
-
-
-def experiment_report(stored: Stored) -> bytes:
+def experiment_report(stored: Stored, explanation: Explanation) -> str:
     store, record = stored
     results = load_results(store, record)
     context = experiment.overview(summarise(results)) | {
         "record": record,
-        "explained": _explained(explain(subject_in(results))),
+        "explained": _explained(explanation),
         "distributions": experiment.distributions(results),
         "errors": experiment.sample_errors(store, results, _MAX_ERRORS_READ),
         "errors_read": _MAX_ERRORS_READ,
         "limit": _VALUE_CHARACTERS,
     }
 
-    def render(count: int) -> str:
+    def report(count: int) -> str:
         entries = experiment.weakest_runs(store, results, count)
         return _render("experiment", "report", entries=entries, shown=count, **context)
 
-    return _within_size(render, min(_MAX_ENTRIES, int(results.runs.present.sum())))
+    return _within_size(report, min(_MAX_ENTRIES, int(results.runs.present.sum())))
 
 
-def ranking_report(found: Ranking) -> bytes:
-    def render(count: int) -> str:
+def _ranking(found: Ranking, blocks: Iterable[Block], frame: str) -> str:
+    answers = [each.text for each in blocks if isinstance(each, Line)]
+    context = ranking.overview(found) | {"answers": answers}
+
+    def report(count: int) -> str:
         scores = ranking.score_table(found, 0, count, only_disagreements=True)
-        return _render("ranking", "report", scores=scores, **ranking.overview(found))
+        return _render("ranking", frame, scores=scores, **context)
 
-    return _within_size(render, _MAX_ENTRIES)
-
-
-def ranking_in_notebook(found: Ranking) -> str:
-    return _render("ranking", "notebook", scores=None, **ranking.overview(found))
+    if frame == "report":
+        return _within_size(report, _MAX_ENTRIES)
+    return _render("ranking", frame, scores=None, **context)
 
 
-def comparison_in_notebook(found: Comparison) -> str:
+def _comparison_report(found: Comparison) -> str:
+    """The worst regressions, then those of every other metric, then the improvements."""
+    places = comparison.worst_places(found)
+    places += (Place(name) for name, each in found.metrics.items() if each.regressed)
+    places += (Place(name, improved=True) for name, each in found.metrics.items() if each.improved)
+    places = list(dict.fromkeys(places))
+    context = comparison.overview(found) | {"explained": _explained(search(found, "full"))}
+
+    def report(count: int) -> str:
+        lists = _listings(found, places, count, _VALUE_CHARACTERS)
+        return _render("comparison", "report", lists=lists, limit=_VALUE_CHARACTERS, **context)
+
+    return _within_size(report, max(1, _MAX_ENTRIES // max(2, len(places))))
+
+
+def _comparison_in_notebook(found: Comparison) -> str:
     limit = _NOTEBOOK_CHARACTERS
     lists = _listings(found, comparison.worst_places(found), _NOTEBOOK_ENTRIES, limit)
-    shown = _explained(explanation_of(found, "quick"), EXAMPLES_SHOWN)
+    shown = _explained(search(found, "quick"), EXAMPLES_SHOWN)
     context = comparison.overview(found) | {"explained": shown}
     return _render("comparison", "notebook", lists=lists, limit=limit, **context)
-
-
-def summary_in_notebook(summary: Summary) -> str:
-    return _render("summary", "notebook", **experiment.overview(summary))
 
 
 def _explained(found: Explanation | None, count: int = _MAX_CASES) -> Explained | None:
@@ -100,8 +115,8 @@ def _render(subject: str, frame: str, **context: object) -> str:
         return template.render(context, frame=f"{frame}.html", style=stylesheet(), policy=policy)
 
 
-def _within_size(render: Callable[[int], str], count: int) -> bytes:
+def _within_size(report: Callable[[int], str], count: int) -> str:
     """Escapes and marks can swell a text many times over, so only the result tells its size."""
-    while len(without_embedded(document := render(count)).encode()) > MAX_BYTES and count:
+    while len(without_embedded(document := report(count)).encode()) > MAX_BYTES and count:
         count //= 2
-    return document.encode()
+    return document

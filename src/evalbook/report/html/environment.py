@@ -10,6 +10,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalbook import words
+from evalbook.report.blocks import is_filled
 from evalbook.report.html import values
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import RunRow, SpanRow
@@ -37,6 +38,7 @@ def environment(*packages: str) -> Environment:
         auto_reload=False,
     )
     made.globals |= {"url": url, "status_of": status_of, "here": None}
+    made.tests["filled"] = is_filled
     made.filters |= {
         "brief": words.brief,
         "named": words.name,
@@ -76,7 +78,8 @@ def _latency(run: RunRow) -> str:
 def url(*path: str, **query: object) -> str:
     """An address on the server. Parameters that are `None` are left out."""
     given = urlencode({name: value for name, value in query.items() if value is not None})
-    return "/" + "/".join(quote(part, safe="") for part in path) + f"?{given}" * bool(given)
+    address = "/" + "/".join(quote(part, safe="") for part in path)
+    return f"{address}?{given}" if given else address
 
 
 @functools.cache

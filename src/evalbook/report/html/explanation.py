@@ -2,15 +2,7 @@
 
 from typing import NamedTuple
 
-from evalbook.analysis.explanation import (
-    Case,
-    Explanation,
-    Finding,
-    Symptom,
-    cases_of,
-    is_sample,
-    subject_of,
-)
+from evalbook.analysis.explanation import Case, Explanation, Finding, Symptom
 from evalbook.report import explanation as wording
 from evalbook.rows.datasets import hash_value
 
@@ -42,12 +34,12 @@ def explained(explanation: Explanation, count: int) -> Explained:
         [item_of(explanation, each, count) for each in explanation.findings],
         wording.symptoms_title(explanation),
         [item_of(explanation, each, count) for each in explanation.symptoms],
-        subject_of(explanation).rows.size if is_sample(explanation) else None,
+        explanation._subject.rows.size if explanation._is_sample else None,
     )
 
 
 def item_of(explanation: Explanation, found: Finding | Symptom, count: int, start: int = 0) -> Item:
-    cases = cases_of(explanation, found, count, start)
+    cases = explanation._cases(found, count, start)
     return Item(
         found,
         key_of(found),

@@ -7,7 +7,7 @@ import numpy as np
 
 from evalbook.analysis.groups import Outlines
 from evalbook.analysis.lineup import Lineup
-from evalbook.analysis.ranking import Entry, Ranking, lineup_of, rows_of
+from evalbook.analysis.ranking import Entry, Ranking
 from evalbook.analysis.results import COST, LATENCY
 from evalbook.records import Example
 from evalbook.report import ranking as wording
@@ -71,7 +71,7 @@ def overview(ranking: Ranking) -> dict[str, Any]:
         "dropped": wording.dropped_table(ranking),
         "slices": wording.slice_table(ranking),
         "notes": wording.notes(ranking),
-        "scores_examples": not (summary := lineup_of(ranking).summary) or bool(summary.answers),
+        "scores_examples": not (summary := ranking._lineup.summary) or bool(summary.answers),
     }
 
 
@@ -79,8 +79,8 @@ def score_table(
     ranking: Ranking, start: int, count: int, *, only_disagreements: bool
 ) -> ScoreTable:
     """The examples on which the first entries differ most come first."""
-    lineup = lineup_of(ranking)
-    rows = rows_of(ranking)[:MAX_COLUMNS]
+    lineup = ranking._lineup
+    rows = ranking._rows()[:MAX_COLUMNS]
     means = np.ma.masked_invalid(lineup.means[rows])
     spread = means.var(axis=0).filled(0)
     differing = np.argsort(-spread, kind="stable")[: np.count_nonzero(spread > 1e-18)]
@@ -124,7 +124,7 @@ def _scatter(ranking: Ranking, full: list[Entry], scale: Scale) -> Scatter | Non
     for at in sorted(known, key=known.__getitem__):
         entry = full[at]
         merit, mark = (
-            lineup_of(ranking).sign * (entry.mean or 0),
+            ranking._lineup.sign * (entry.mean or 0),
             scale.mark(entry.mean, entry.interval),
         )
         assert mark

@@ -134,7 +134,8 @@ def _cut(pieces: list[tuple[Piece, int]]) -> list[Piece]:
         if lost and not room and kept:
             kept[-1] = kept[-1]._replace(left_out=kept[-1].left_out + lost)
         else:
-            kept.append(piece._replace(text=piece.text[:room] + "…" * bool(lost), left_out=lost))
+            text = f"{piece.text[:room]}…" if lost else piece.text[:room]
+            kept.append(piece._replace(text=text, left_out=lost))
     return kept
 
 

@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache, cached
 
-from evalbook.analysis.comparison import Comparison, subject_between
+from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.explanation import Depth, Explanation, explain
 from evalbook.analysis.labelling import Sample, sample_for
 from evalbook.analysis.results import Results, default_metrics, load_results
@@ -91,7 +91,7 @@ class AnalysisCache:
     ) -> Explanation | None:
         if baseline is None:
             return explain(subject_for(self.results(record), metric), depth)
-        subject = subject_between(self.comparison(baseline, record, None, summary), metric)
+        subject = self.comparison(baseline, record, None, summary)._subject(metric)
         return explain(subject, depth) if subject else None
 
     def _slicing_keys(self, dataset_id: str, version_id: str) -> list[str]:

@@ -6,15 +6,7 @@ from typing import Annotated, Any
 from fastapi import Form, Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.analysis.explanation import (
-    EXAMPLES_SHOWN,
-    Depth,
-    Explanation,
-    Finding,
-    Symptom,
-    is_sample,
-    subject_of,
-)
+from evalbook.analysis.explanation import EXAMPLES_SHOWN, Depth, Explanation, Finding, Symptom
 from evalbook.api.datasets import dataset_row, get_dataset
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.records import ExperimentStatus
@@ -39,7 +31,7 @@ def finding(visit: Visiting) -> Response:
         dataset=dataset_row(visit.request.app.state.client, record.selection.dataset_id),
         record=record,
         item=item_of(explanation, found, pager.size, pager.start),
-        is_sample=is_sample(explanation),
+        is_sample=explanation._is_sample,
         address=partial(visit.here, page=None),
         back=url("compare", baseline=baseline.id, candidate=record.id, **asked)
         if baseline
@@ -52,7 +44,7 @@ def finding(visit: Visiting) -> Response:
 @router.post("/findings")
 def save_split(visit: Visiting, name: Annotated[str, Form()] = "") -> Response:
     _, record, explanation, found = _read_finding(visit)
-    if is_sample(explanation):
+    if explanation._is_sample:
         raise UsageError(
             "This was found in a sample. Search all of the examples, and then save it."
         )
@@ -75,7 +67,7 @@ def findings_section(
         "findings",
         baseline=baseline and baseline.id,
         experiment=record.id,
-        on=subject_of(explanation).metric,
+        on=explanation._subject.metric,
         summary=visit.text("summary"),
         search=visit.text("search"),
     )

@@ -1,0 +1,87 @@
+"""What a view is made of. Every text is plain, and each renderer escapes it in its own way."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Self, TypeAlias
+
+
+class Toned(str):
+    """Text in the colour of a verdict or an outcome, such as "better" or "failed"."""
+
+    tone: str
+
+    def __new__(cls, text: str, tone: str) -> Self:
+        made = super().__new__(cls, text)
+        made.tone = tone
+        return made
+
+
+@dataclass(frozen=True)
+class Headline:
+    """The first is the result in one sentence."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+
+
+@dataclass(frozen=True)
+class Warnings:
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Notes:
+    lines: Sequence[str]
+    tight: bool = False
+    """The terminal leaves no empty line above."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Sentences, each after its tone as a word."""
+
+    lines: Sequence[Toned]
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    """One that starts with `>` is aligned right."""
+    rows: Sequence[Sequence[str]]
+    _: KW_ONLY
+    title: str = ""
+    verbatim: bool = False
+    """The cells are users' values, to be shown as code."""
+    lesser: Sequence[str] = ()
+    """The headings that a narrow terminal gives up, in turn, rather than break numbers."""
+    tight: bool = False
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A sentence with the examples behind it, which are folded away where that is possible."""
+
+    text: str
+    table: Table
+
+
+@dataclass(frozen=True)
+class Section:
+    """Blocks that are set apart, such as those of another result."""
+
+    blocks: Iterable["Block"]
+
+
+Block: TypeAlias = Headline | Line | Warnings | Notes | Outcomes | Table | Examples | Section
+
+
+def is_filled(block: Block) -> bool:
+    """Renderers leave out the others, so that a view need not ask."""
+    match block:
+        case Line(content) | Warnings(content) | Notes(content) | Table(rows=content):
+            return bool(content)
+    return True
