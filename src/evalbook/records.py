@@ -98,7 +98,7 @@ class Usage:
     output_tokens: int = 0
     cost: float | None = 0.0
     """What the calls cost when they were made. `None` when a price is unknown."""
-    paid: float | None = field(default=None, kw_only=True, compare=False)
+    paid: float | None = field(default=None, kw_only=True)
     """`cost`, less the calls that were replayed or reused."""
 
     def __post_init__(self) -> None:
@@ -129,7 +129,7 @@ class EvaluationRun:
     start_time: datetime
     end_time: datetime
     usage: Usage
-    annotator: str | None = field(default=None, kw_only=True, compare=False)
+    annotator: str | None = field(default=None, kw_only=True)
     """Who gave this label. `None` if it has no name, or stands for several people's."""
 
 
@@ -151,11 +151,11 @@ class Run:
     evaluations: dict[str, EvaluationRun]
     usage: Usage
     """The task's own. Each evaluation carries its evaluator's."""
-    cached_calls: int = field(default=0, kw_only=True, compare=False)
+    cached_calls: int = field(default=0, kw_only=True)
     """How many of the task's calls were replayed. With any, its times are no latency."""
-    reused_from: str | None = field(default=None, kw_only=True, compare=False)
+    reused_from: str | None = field(default=None, kw_only=True)
     """The id of the earlier run that this is a copy of."""
-    first_output_time: datetime | None = field(default=None, kw_only=True, compare=False)
+    first_output_time: datetime | None = field(default=None, kw_only=True)
     """When a generator task yielded its first piece. `None` if a call was replayed."""
 
 
@@ -176,7 +176,7 @@ class Span:
     attributes: dict[str, Json]
     events: list[dict[str, Json]]
     """Each has a `name`, a `time` and `attributes`."""
-    resource: dict[str, Json] = field(default_factory=dict, kw_only=True, compare=False)
+    resource: dict[str, Json] = field(default_factory=dict, kw_only=True)
     """For a span that came over OTLP, its sender's attributes, such as `service.name`."""
 
 
@@ -245,11 +245,11 @@ class ExperimentInfo:
     created_at: datetime
     git: GitState | None
     status: ExperimentStatus
-    params: dict[str, Json] = field(default_factory=dict, kw_only=True, compare=False)
+    params: dict[str, Json] = field(default_factory=dict, kw_only=True)
     """The task's keyword arguments. For a labelled value of a sweep's grid, the label."""
-    sweep: str | None = field(default=None, kw_only=True, compare=False)
+    sweep: str | None = field(default=None, kw_only=True)
     """The id of the sweep that it is a variant of."""
-    created_by: str | None = field(default=None, kw_only=True, compare=False)
+    created_by: str | None = field(default=None, kw_only=True)
     """The name of the key that stored it on a server, if that had one."""
-    tags: list[str] = field(default_factory=list, kw_only=True, compare=False)
+    tags: list[str] = field(default_factory=list, kw_only=True)
     """Those that it holds now, sorted, each without its `@`."""
