@@ -29,7 +29,6 @@ from evalbook.report.progress import (
     progress_bar,
     sweep_progress,
 )
-from evalbook.report.summary import show_summary
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
 from evalbook.rows.datasets import hash_text
@@ -55,7 +54,7 @@ class Outcome:
         return described(Experiment, self.client, record)
 
     def shown(self, summary: Summary | None) -> list[RenderableType]:
-        parts = [show_summary(summary)] if summary else []
+        parts: list[RenderableType] = [summary] if summary else []
         parts += [text(self.note)] if summary and self.note else []
         return parts + (["", self.comparison] if self.comparison else [])
 

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ import click
 from rich.console import RenderableType
 
 from evalbook.analysis.display import Reported
+from evalbook.analysis.summary import Summary
 from evalbook.cli.loading import read_value
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentInfo
@@ -127,6 +129,11 @@ def write_file(path: Path, content: bytes) -> None:
 def show(*parts: RenderableType) -> None:
     for part in parts:
         console().print(part)
+
+
+def experiment_json(experiment: ExperimentInfo, summary: Summary | None = None) -> dict[str, Any]:
+    described = {field.name: getattr(experiment, field.name) for field in fields(ExperimentInfo)}
+    return described if summary is None else described | {"summary": summary}
 
 
 def show_json(value: object) -> None:

@@ -8,8 +8,7 @@ from shutil import which
 import click
 
 from evalbook.api.comparing import compare
-from evalbook.cli.common import client_option, json_option, say, show, show_json
-from evalbook.cli.experiments import experiment_json
+from evalbook.cli.common import client_option, experiment_json, json_option, say, show, show_json
 from evalbook.cli.serve import serve
 from evalbook.demo.experiments import run_demo, run_race
 from evalbook.report import forms

@@ -1,6 +1,6 @@
 """`evalbook experiments`."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,6 @@ from rich.table import Table
 
 from evalbook import words
 from evalbook.analysis.changes import Stored
-from evalbook.analysis.summary import Summary
 from evalbook.api.client import Client, store_of
 from evalbook.api.datasets import find_dataset
 from evalbook.api.experiments import (
@@ -27,6 +26,7 @@ from evalbook.arguments import require_count
 from evalbook.cli.common import (
     client_option,
     confirm,
+    experiment_json,
     force_option,
     html_option,
     json_option,
@@ -45,11 +45,6 @@ from evalbook.rows.experiments import read_tag, spelt
 
 _MAX_ROWS = 50
 _MAX_COLUMNS = 6
-
-
-def experiment_json(experiment: ExperimentInfo, summary: Summary | None = None) -> dict[str, Any]:
-    described = {field.name: getattr(experiment, field.name) for field in fields(ExperimentInfo)}
-    return described if summary is None else described | {"summary": summary}
 
 
 class _Experiments(click.Group):

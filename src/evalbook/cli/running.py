@@ -12,8 +12,15 @@ from evalbook.analysis.summary import Summary
 from evalbook.api.finding import resolve
 from evalbook.api.launch import Outcome
 from evalbook.api.running import launch_resume, launch_run, launch_scoring
-from evalbook.cli.common import client_option, json_option, options, param_option, show, show_json
-from evalbook.cli.experiments import experiment_json
+from evalbook.cli.common import (
+    client_option,
+    experiment_json,
+    json_option,
+    options,
+    param_option,
+    show,
+    show_json,
+)
 from evalbook.cli.loading import Written, for_tasks, load, load_evaluators
 from evalbook.errors import UsageError
 

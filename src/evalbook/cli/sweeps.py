@@ -7,13 +7,13 @@ import click
 from evalbook.api import sweeps
 from evalbook.cli.common import (
     assignments,
+    experiment_json,
     show,
     show_json,
 )
 from evalbook.cli.comparing import (
     alpha_option,
 )
-from evalbook.cli.experiments import experiment_json
 from evalbook.cli.loading import Written, read_value
 from evalbook.cli.running import call_new_run, engine_options, new_run_options
 

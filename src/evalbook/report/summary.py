@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-
 from evalbook import words
 from evalbook.analysis.summary import Metric, Summary
 from evalbook.report.blocks import Block, Headline, Notes, Table
@@ -28,10 +26,6 @@ def view(summary: Summary, compact: bool) -> Iterator[Block]:
         for name, metric in part.metrics.items()
     ]
     yield Table((f"by {summary.by}", "metric", *_HEADINGS), by_slice)
-
-
-def show_summary(summary: Summary) -> RenderableType:
-    return summary
 
 
 def footnotes(summary: Summary) -> list[str]:
