@@ -116,21 +116,7 @@ def check(
     >>> experiment = run_experiment([{"input": "abc"}], str.upper, [len], progress=False)
     >>> check(experiment, minimum={"len": 3})
     """
-    checked = run_check(
-        experiment,
-        minimum=minimum,
-        maximum=maximum,
-        max_errors=max_errors,
-        baseline=baseline,
-        margin=margin,
-        metrics=metrics,
-        by=by,
-        cluster=cluster,
-        alpha=alpha,
-        summary_evaluators=summary_evaluators,
-        strict=strict,
-        client=client,
-    )
+    checked = run_check(**locals())
     __tracebackhide__ = True  # pytest then points at the caller's line.
     comparison = checked.comparison
     if checked.reasons:

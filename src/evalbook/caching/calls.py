@@ -156,7 +156,7 @@ class CacheUse(msgspec.Struct):
     problem: str | None = None
 
 
-class Caller(Protocol):
+class DrawSource(Protocol):
     def draws(self) -> "Draws | None":
         """`None` if the cache is off, or the call is over."""
 
@@ -170,7 +170,7 @@ class Enclosing(NamedTuple):
     """Of the draws within it."""
 
 
-CALLER: ContextVar[Caller | None] = ContextVar("caller", default=None)
+CALLER: ContextVar[DrawSource | None] = ContextVar("caller", default=None)
 ENCLOSING: ContextVar[tuple[Enclosing, ...]] = ContextVar("enclosing", default=())
 
 

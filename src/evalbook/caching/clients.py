@@ -75,18 +75,18 @@ def _changes_the_provider(path: str, body: dict[str, Json]) -> bool:
     return is_threads or bool(body.get("conversation") or body.get("background"))
 
 
-class Reply(NamedTuple):
+class StoredResponse(NamedTuple):
     """A stored value: a new field needs a default."""
 
     content_type: str
     text: str
 
 
-def whole_reply(content_type: str, body: bytes) -> Reply | None:
+def whole_reply(content_type: str, body: bytes) -> StoredResponse | None:
     try:
         text = body.decode()
         is_whole = _is_whole_stream if "event-stream" in content_type else _is_whole_document
-        return Reply(content_type, text) if is_whole(text) else None
+        return StoredResponse(content_type, text) if is_whole(text) else None
     except (ValueError, AttributeError, TypeError):  # It has no shape that is known here.
         return None
 
@@ -137,7 +137,7 @@ def _is_faulty(reply: Json) -> bool:
     return False
 
 
-class Exchange:
+class CachedExchange:
     def __init__(self, draws: Draws, question: dict[str, Json], blocks: bool) -> None:
         self._draws, self._question = draws, question
         self._draw = draws.begin(question, blocks=blocks)
@@ -146,15 +146,15 @@ class Exchange:
         self._before: list[str] = []
 
     @classmethod
-    def of(cls, request: Any, key: Json, *, blocks: bool) -> "Exchange | None":
+    def of(cls, request: Any, key: Json, *, blocks: bool) -> "CachedExchange | None":
         """`None` outside a run, and for a request that is not cached."""
         draws = current_draws()
         if draws and (question := question_of(request)):
             return cls(draws, question | {"key": key}, blocks)
         return None
 
-    async def stored(self) -> Reply | None:
-        found = await self._draw.find(Reply)
+    async def stored(self) -> StoredResponse | None:
+        found = await self._draw.find(StoredResponse)
         self._draws.mark_span(found[0] if found else None)
         if found:
             self._draw.settle()
@@ -240,13 +240,13 @@ class _Caching:
     def build_request(self, *arguments: Any, **options: Any) -> Any:
         return self.inner.build_request(*arguments, **options)
 
-    def _replayed(self, request: Any, reply: Reply) -> Any:
+    def _replayed(self, request: Any, reply: StoredResponse) -> Any:
         headers, content = {"content-type": reply.content_type}, reply.text.encode()
         response = self.library.Response(200, headers=headers, content=content, request=request)
         response.elapsed = timedelta()
         return response
 
-    def _relayed(self, response: Any, kind: Any, exchange: Exchange, since: float) -> Any:
+    def _relayed(self, response: Any, kind: Any, exchange: CachedExchange, since: float) -> Any:
         headers = response.headers.copy()
         for name in _OF_THE_ENCODING:
             headers.pop(name, None)
@@ -265,7 +265,7 @@ class _SyncCaching(_Caching):
     base = "Client"
 
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange, since = Exchange.of(request, self._key, blocks=True), time.monotonic()
+        exchange, since = CachedExchange.of(request, self._key, blocks=True), time.monotonic()
         if exchange is None:
             return self._ask(request, stream=stream, **options)
         if reply := finish(exchange.stored()):
@@ -292,7 +292,7 @@ class _AsyncCaching(_Caching):
     base = "AsyncClient"
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange, since = Exchange.of(request, self._key, blocks=False), time.monotonic()
+        exchange, since = CachedExchange.of(request, self._key, blocks=False), time.monotonic()
         if exchange is None:
             return await self._ask(request, stream=stream, **options)
         try:
@@ -325,7 +325,7 @@ def _may_hide_a_rate_limit(response: Any) -> bool:
 class _Relay:
     """Passes a body on as it comes, and shows it to the exchange."""
 
-    def __init__(self, response: Any, exchange: Exchange) -> None:
+    def __init__(self, response: Any, exchange: CachedExchange) -> None:
         self._response, self._exchange = response, exchange
 
 

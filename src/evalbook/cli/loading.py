@@ -95,7 +95,7 @@ def _evaluators(reference: str) -> list[Located]:
 
 def _import(source: str) -> ModuleType:
     is_file = source.endswith(".py")
-    for folder in (Path.cwd(), *[Path(source).parent] * is_file):
+    for folder in [Path.cwd(), Path(source).parent] if is_file else [Path.cwd()]:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     try:

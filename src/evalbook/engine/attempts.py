@@ -10,13 +10,13 @@ from opentelemetry.trace import Tracer
 from evalbook.binding.evaluator import Result
 from evalbook.binding.steps import Step
 from evalbook.caching.calls import CACHE_FAULT, CacheUse, reject_last
-from evalbook.engine.calls import Attempt, Failure, Subject
+from evalbook.engine.calls import Attempt, Failure, RunData
 from evalbook.engine.executor import CHEAP_MICROSECONDS, Executor
 from evalbook.engine.jobs import Job
 from evalbook.engine.limits import Budget, RateLimiter, back_off
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan
-from evalbook.engine.rescoring import Outcome, Rescoring, Waiting
+from evalbook.engine.rescoring import Rescoring, ScoredCall, Waiting
 from evalbook.engine.threads import Threads
 from evalbook.engine.warnings import RunWarnings
 from evalbook.engine.writer import Writer
@@ -51,7 +51,7 @@ class RunRecorder:
         self._plan, self._record, self.job = plan, plan.record, job
         self._writer, self._waiting, self._tracer = writer, waiting, tracer
         self.row = job.stored if job.stored and job.stored.error is None else None
-        self._subject: Subject | None = None
+        self._subject: RunData | None = None
         self._mirror: Mirror | None = None
         self._task_spans: list[SpanRow] = []
         self._set_aside: list[SpanRow] = []
@@ -64,7 +64,7 @@ class RunRecorder:
         spans = self._plan.store.spans([self.row.trace_id])
         self._task_spans = [span for span in spans if span.step in (TASK, None)]
 
-    def begin(self, steps: Sequence[Step], anew: bool) -> tuple[Sequence[Step], Subject, str]:
+    def begin(self, steps: Sequence[Step], anew: bool) -> tuple[Sequence[Step], RunData, str]:
         """The arguments of `Executor.perform` for the next of these steps.
 
         With `anew`, nothing is replayed.
@@ -104,7 +104,7 @@ class RunRecorder:
                 self._require_free_names(step, attempt)
             rows = self._evaluation_rows(step, attempt, spending)
             if step.key in self._waiting:
-                self._waiting[step.key].add(Outcome(rows, spans, superseded))
+                self._waiting[step.key].add(ScoredCall(rows, spans, superseded))
             else:
                 writer.put(self._record.id, None, rows, spans, superseded)
             self._evaluations += rows
@@ -122,7 +122,7 @@ class RunRecorder:
             self._mirror.end(run_span(self._record, self.job.example, run, self._ended))
         return plan.to_stop(run, self._evaluations) if plan.to_stop else ()
 
-    def _new_subject(self) -> Subject:
+    def _new_subject(self) -> RunData:
         job, run, tracer = self.job, self.row, self._tracer
         if tracer and not self._mirror and (run is None or run.root_span_id):
             self._mirror = Mirror(tracer, run)
@@ -130,10 +130,10 @@ class RunRecorder:
         if run:
             ids = run.trace_id, run.root_span_id
             spans = self._trace(run) if self._plan.needs_trace else ()
-            return Subject(*about, *ids, cache, run.output, spans)
+            return RunData(*about, *ids, cache, run.output, spans)
         if self._mirror:
-            return Subject(*about, self._mirror.trace_id, self._mirror.root_span_id, cache)
-        return Subject(*about, new_trace_id(), new_span_id(), cache)
+            return RunData(*about, self._mirror.trace_id, self._mirror.root_span_id, cache)
+        return RunData(*about, new_trace_id(), new_span_id(), cache)
 
     def _trace(self, run: RunRow) -> tuple[SpanRow, ...]:
         task = [task_span(self._record, self.job.example, run)] if run.span_id else []

@@ -214,7 +214,7 @@ def _holds_output(piece: Json) -> bool:
     return piece not in (None, "")
 
 
-class Subject(Struct, frozen=True, gc=False):
+class RunData(Struct, frozen=True, gc=False):
     """What one run's calls are about. Values are text, so that each call decodes its own copy."""
 
     experiment_id: str
@@ -272,7 +272,7 @@ class Attempt(Struct, gc=False):
     """Those in the output. Their bytes are at hand only while they are held."""
 
 
-class Call:
+class StepCall:
     """Sync code runs in `start`, on any thread. Async code runs in `finish`, on the loop, and so
     does an awaitable that `start` got back.
     """
@@ -285,7 +285,7 @@ class Call:
     def __init__(
         self,
         step: Step,
-        subject: Subject,
+        subject: RunData,
         span_id: str,
         on_span: Callable[[SpanRow], None] | None = None,
         value_of: Callable[[str], Any] | None = None,

@@ -44,7 +44,7 @@ def stopping_early(plan: Plan, baseline: Stored, log: Log) -> Plan:
 
     def to_stop(run: RunRow, evaluations: list[EvaluationRow]) -> list[str]:
         scores = {row.name: row.score for row in evaluations if row.score is not None}
-        return [record.id] * stopper.is_decided(run.ordinal, None if run.error else scores)
+        return [record.id] if stopper.is_decided(run.ordinal, None if run.error else scores) else []
 
     keys = [(ordinal, outlines.rows[ordinal].id) for ordinal in in_turn(order, pairing)]
     return replace(plan, record=replace(record, stop_rule=rule), order=keys, to_stop=to_stop)

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from evalbook.binding.steps import Step
-from evalbook.engine.calls import Attempt, Call, Failure, Subject
+from evalbook.engine.calls import Attempt, Failure, RunData, StepCall
 from evalbook.engine.threads import Threads
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.spans import new_span_id
@@ -18,7 +18,7 @@ CALL_TIMEOUT: ContextVar[float | None] = ContextVar("call_timeout", default=None
 
 
 class Executor(Protocol):
-    async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
+    async def perform(self, steps: Sequence[Step], subject: RunData, span_id: str) -> list[Attempt]:
         """Call the first step under this span id, and go on to the next while that is cheap.
 
         Only the last attempt can be a failure. There is none if a stop came before the first.
@@ -38,12 +38,12 @@ class LocalExecutor:
         self._threads, self._timeout = threads, timeout
         self._on_span, self._may_go_on = on_span, may_go_on
 
-    async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
-        call = Call(steps[0], subject, span_id, self._on_span)
+    async def perform(self, steps: Sequence[Step], subject: RunData, span_id: str) -> list[Attempt]:
+        call = StepCall(steps[0], subject, span_id, self._on_span)
         if self._timeout is not None:
             return [await self.complete(call)]
         attempts: list[Attempt] = []
-        following: Call | None = call
+        following: StepCall | None = call
         while following:
             if not following.step.is_async:
                 # A hop to a thread costs more than a cheap evaluator, so sync steps share one.
@@ -53,7 +53,7 @@ class LocalExecutor:
                 following = self._next_call(following, steps, attempts)
         return attempts
 
-    async def complete(self, call: Call) -> Attempt:
+    async def complete(self, call: StepCall) -> Attempt:
         if self._timeout is None:
             return await (
                 call.finish(self._threads) if call.step.is_async else self._on_thread(call)
@@ -72,23 +72,25 @@ class LocalExecutor:
         finally:
             running.cancel()
 
-    async def _on_thread(self, call: Call) -> Attempt:
+    async def _on_thread(self, call: StepCall) -> Attempt:
         return await self._threads.run(call.start) or await call.finish(self._threads)
 
     def _start_each(
-        self, call: Call | None, steps: Sequence[Step], attempts: list[Attempt]
-    ) -> Call | None:
+        self, call: StepCall | None, steps: Sequence[Step], attempts: list[Attempt]
+    ) -> StepCall | None:
         """Returns the call, if any, that must go on from the loop."""
         while call and not call.step.is_async and (attempt := call.start()):
             attempts.append(attempt)
             call = self._next_call(call, steps, attempts)
         return call
 
-    def _next_call(self, last: Call, steps: Sequence[Step], attempts: list[Attempt]) -> Call | None:
+    def _next_call(
+        self, last: StepCall, steps: Sequence[Step], attempts: list[Attempt]
+    ) -> StepCall | None:
         """`None` when the driver should have the attempts first: to store, retry or pause."""
         done, attempt = len(attempts), attempts[-1]
         if done == len(steps) or attempt.spans or attempt.cache_use or attempt.failure:
             return None
         if attempt.end_time - attempts[0].start_time >= CHEAP_MICROSECONDS or not self._may_go_on():
             return None
-        return Call(steps[done], last.subject, new_span_id(), self._on_span)
+        return StepCall(steps[done], last.subject, new_span_id(), self._on_span)

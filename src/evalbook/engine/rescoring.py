@@ -21,7 +21,7 @@ from evalbook.store.paging import experiment_by_id
 from evalbook.tracing.prices import Prices
 
 
-class Outcome(NamedTuple):
+class ScoredCall(NamedTuple):
     """What one call of an evaluator leaves."""
 
     rows: list[EvaluationRow]
@@ -36,12 +36,12 @@ class Waiting:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.count, self.has_score = 0, False
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: ScoredCall) -> None:
         pickle.dump(outcome, self._file)
         self.count += 1
         self.has_score = self.has_score or any(row.has_answer for row in outcome.rows)
 
-    def take(self) -> Iterator[Outcome]:
+    def take(self) -> Iterator[ScoredCall]:
         with self._file as file:
             file.seek(0)
             for _ in range(self.count):

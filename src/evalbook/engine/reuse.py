@@ -49,7 +49,7 @@ class Reuse:
 
     def notice(self, record: ExperimentRecord, runs: int, scores: int, due: int) -> str:
         rest = f"{record.planned_runs - runs:,} {'to run' if self.task else 'missing'}"
-        scoring = f" Of their scores, {scores:,} reused, {due:,} to make." * bool(scores or due)
+        scoring = f" Of their scores, {scores:,} reused, {due:,} to make." if scores or due else ""
         return (
             f"Runs of {self.record.name!r}: {runs:,} reused, {rest}.{scoring} Unlike code, files "
             "and environment variables, what lies behind a URL is not seen."

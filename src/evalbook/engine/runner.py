@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from evalbook.engine.attempts import Worker
-from evalbook.engine.calls import Call, Subject
+from evalbook.engine.calls import RunData, StepCall
 from evalbook.engine.executor import LocalExecutor
 from evalbook.engine.interrupts import Stop
 from evalbook.engine.jobs import Job, JobPage
@@ -78,13 +78,13 @@ async def compute_totals(
         return Column(store, record.id, runs, readers[name])
 
     # A summary belongs to no run, so its subject is blank and its spans are not stored.
-    blank = Subject(record.id, ExampleRow.of(Example(input=None)), 0, new_trace_id(), None)
+    blank = RunData(record.id, ExampleRow.of(Example(input=None)), 0, new_trace_id(), None)
     totals = {}
     for step in plan.summary_evaluators:
         reads_scores = step.binding.asks_for("runs")
         labels = await asyncio.to_thread(label_digest, store, record) if reads_scores else None
         seen = reads_scores, labels
-        attempt = await executor.complete(Call(step, blank, new_span_id(), value_of=column))
+        attempt = await executor.complete(StepCall(step, blank, new_span_id(), value_of=column))
         if attempt.failure and attempt.failure.interrupt:
             stop.request("interrupt", KeyboardInterrupt())
             break

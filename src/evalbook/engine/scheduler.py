@@ -21,7 +21,7 @@ from evalbook.engine.rescoring import Rescoring
 from evalbook.engine.runner import Runner
 from evalbook.engine.threads import CallersThread, Threads, background_loop
 from evalbook.engine.warnings import RunWarnings
-from evalbook.engine.workers.protocol import Pool
+from evalbook.engine.workers.protocol import WorkerPool
 from evalbook.engine.workers.remote import RemoteExecutor
 from evalbook.engine.workers.starting import start_pool
 from evalbook.engine.writer import Writer
@@ -62,7 +62,7 @@ class _Scheduler:
         stop: Stop,
         threads: Threads,
         background: Threads,
-        pool: Pool | None,
+        pool: WorkerPool | None,
     ) -> None:
         plans, self._options = [each.plan for each in rescorings], options
         self._stop, self._background = stop, background

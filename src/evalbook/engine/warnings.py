@@ -35,10 +35,11 @@ class RunWarnings:
         )
 
     def throttled(self, record: ExperimentRecord, step: Step, seconds: float) -> None:
+        calls = "its calls" if self._names_experiments else "calls"
         self.once(
             "429",
             f"The {step.title}{self._of(record)} was told to slow down (HTTP 429, 503 or 529). "
-            f"All {'its ' * self._names_experiments}calls pause for {seconds:.1f} s, then ramp up.",
+            f"All {calls} pause for {seconds:.1f} s, then ramp up.",
         )
 
     def check_strays(self) -> None:
@@ -50,4 +51,4 @@ class RunWarnings:
             )
 
     def _of(self, record: ExperimentRecord) -> str:
-        return f" of {record.name!r}" * self._names_experiments
+        return f" of {record.name!r}" if self._names_experiments else ""

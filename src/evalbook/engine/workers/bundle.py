@@ -31,7 +31,7 @@ _MAX_DEPTH_SEARCHED = 6
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-class Mismatch(NamedTuple):
+class Discrepancy(NamedTuple):
     is_certain: bool
     """False if it may be no more than a client made on first use."""
     name: str
@@ -51,10 +51,10 @@ def portable_fingerprint(function: object, modules: frozenset[str]) -> Parts:
     return {name: part for name, part in parts if not part.startswith(("attribute", "memo"))}
 
 
-def mismatches(sent: Parts, found: Parts) -> list[Mismatch]:
+def mismatches(sent: Parts, found: Parts) -> list[Discrepancy]:
     sides = {name: (sent.get(name, UNSEEN), found.get(name, UNSEEN)) for name in sent | found}
     return [
-        Mismatch(not any(side.startswith(_UNCERTAIN) for side in pair), name)
+        Discrepancy(not any(side.startswith(_UNCERTAIN) for side in pair), name)
         for name, pair in sides.items()
         if pair[0].split()[-1] != pair[1].split()[-1]
     ]
@@ -113,7 +113,7 @@ class CodeBundle:
     to_import: bytes | None = None
     """Loaded first, if it can be, since importing a module may also set up a library."""
 
-    def differences(self) -> list[Mismatch]:
+    def differences(self) -> list[Discrepancy]:
         """What this process has in another form than the one that packed the bundle."""
         return [
             each._replace(name=each.name or self.steps[key].name)

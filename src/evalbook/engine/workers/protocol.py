@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from msgspec import Struct
 
 from evalbook.attachments import Attachment
-from evalbook.engine.calls import Attempt, Subject
+from evalbook.engine.calls import Attempt, RunData
 from evalbook.engine.workers.bundle import StepKey
 
 Item = TypeVar("Item")
@@ -36,7 +36,7 @@ class DriversChannel(Channel, Protocol):
         """End the worker's calls. Unless `at_once`, it gets a moment to flush its exporters."""
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     shares_workers: bool
     """Whether a worker may have several calls at once. If not, a timeout can end it."""
 
@@ -53,9 +53,9 @@ class Pool(Protocol):
         """Blocks."""
 
 
-class Request(Struct, gc=False):
+class CallRequest(Struct, gc=False):
     steps: list[StepKey]
-    subject: Subject
+    subject: RunData
     span_id: str
     attachments: list[Attachment]
     """The subject's. They travel with their bytes, since a worker may not reach the store."""
@@ -66,10 +66,10 @@ class Order(Struct, gc=False):
 
     number: int
     needs_thread: bool
-    requests: list[Request]
+    requests: list[CallRequest]
 
 
-class Reply(Struct, gc=False):
+class OrderResult(Struct, gc=False):
     number: int
     attempts: list[list[Attempt]]
     """For each request of the order. Empty for one that was not begun."""

@@ -13,22 +13,22 @@ from msgspec.structs import replace
 
 from evalbook.binding.fingerprints.inputs import gather_from_worker
 from evalbook.binding.steps import Step
-from evalbook.engine.calls import Attempt, Failure, Subject
+from evalbook.engine.calls import Attempt, Failure, RunData
 from evalbook.engine.interrupts import Stop
 from evalbook.engine.limits import RateLimiter
 from evalbook.engine.options import Options
 from evalbook.engine.threads import Threads
 from evalbook.engine.workers.bundle import StepKey
 from evalbook.engine.workers.protocol import (
+    CallRequest,
     Channel,
     DriversChannel,
     Order,
+    OrderResult,
     Outbox,
-    Pool,
-    Reply,
-    Request,
     WorkerDied,
     WorkerHung,
+    WorkerPool,
 )
 from evalbook.rows.clock import now
 from evalbook.rows.results import TASK
@@ -63,8 +63,8 @@ class Link:
         with contextlib.suppress(WorkerDied):  # Its last replies may still be there to read.
             await self._outbox.drain_into(self._send)
 
-    async def replies(self) -> list[Reply]:
-        replies: list[Reply] = await self._channel.receive()
+    async def replies(self) -> list[OrderResult]:
+        replies: list[OrderResult] = await self._channel.receive()
         for reply in replies:
             self.on_threads -= self.orders.pop(reply.number).needs_thread
         return replies
@@ -86,7 +86,7 @@ class Listener(Protocol):
     def look_again(self) -> None:
         """There may be room for more orders."""
 
-    def replied(self, reply: Reply) -> None: ...
+    def replied(self, reply: OrderResult) -> None: ...
 
     def lost(self, link: Link, death: WorkerDied) -> None: ...
 
@@ -97,7 +97,7 @@ class Listener(Protocol):
 
 
 class Links:
-    def __init__(self, pool: Pool, background: Threads, listener: Listener) -> None:
+    def __init__(self, pool: WorkerPool, background: Threads, listener: Listener) -> None:
         self._pool, self._background, self._listener = pool, background, listener
         self.connected: list[Link] = []
         self._attending: dict[str, asyncio.Task[None]] = {}
@@ -177,7 +177,7 @@ class Links:
 
 @dataclass(slots=True, eq=False)
 class _Waiting:
-    request: Request
+    request: CallRequest
     needs_thread: bool
     limiter: RateLimiter
     reply: "asyncio.Future[list[Attempt]]"
@@ -194,7 +194,7 @@ class _Waiting:
 class RemoteExecutor:
     def __init__(
         self,
-        pool: Pool,
+        pool: WorkerPool,
         threads: Threads,
         limiters: dict[str, RateLimiter],
         stop: Stop,
@@ -212,7 +212,7 @@ class RemoteExecutor:
         self._microseconds: dict[StepKey, float] = {}
         self._links = Links(pool, threads, self)
 
-    async def perform(self, steps: Sequence[Step], subject: Subject, span_id: str) -> list[Attempt]:
+    async def perform(self, steps: Sequence[Step], subject: RunData, span_id: str) -> list[Attempt]:
         at, limiter = self._places[subject.experiment_id], self._limiters[subject.experiment_id]
         is_async = self._is_shared and steps[0].is_async
         if self._is_shared:  # An async step must not hold a thread while it waits.
@@ -221,7 +221,7 @@ class RemoteExecutor:
             location = without_secrets(cache.location)
             subject = replace(subject, cache=cache._replace(location=location))
         keys = [(at, step.key) for step in steps]
-        request = Request(keys, subject, span_id, subject.attachments())
+        request = CallRequest(keys, subject, span_id, subject.attachments())
         reply = asyncio.get_running_loop().create_future()
         waiting = _Waiting(request, not is_async, limiter, reply)
         # A run that has begun goes ahead of those that have not.
@@ -243,7 +243,7 @@ class RemoteExecutor:
             self._sending_due = True
             asyncio.get_running_loop().call_soon(self._send)
 
-    def replied(self, reply: Reply) -> None:
+    def replied(self, reply: OrderResult) -> None:
         for waiting, attempts in zip(self._sent.pop(reply.number), reply.attempts, strict=True):
             if not attempts:
                 self._waiting.appendleft(waiting)

@@ -14,7 +14,14 @@ from evalbook.engine.calls import Attempt
 from evalbook.engine.executor import LocalExecutor
 from evalbook.engine.threads import Threads
 from evalbook.engine.workers.bundle import CodeBundle
-from evalbook.engine.workers.protocol import Channel, Order, Outbox, Reply, Request, WorkerDied
+from evalbook.engine.workers.protocol import (
+    CallRequest,
+    Channel,
+    Order,
+    OrderResult,
+    Outbox,
+    WorkerDied,
+)
 from evalbook.errors import UsageError
 from evalbook.tracing.capture import connect
 from evalbook.tracing.spans import new_span_id
@@ -35,7 +42,7 @@ class InDoubt(CannotLoad):
     """Its form may be another."""
 
 
-class Code:
+class LoadedBundle:
     """A bundle that this process has loaded and checked."""
 
     def __init__(self, bundle: CodeBundle) -> None:
@@ -46,7 +53,7 @@ class Code:
                 instrumentor.instrument()
 
 
-def load(bundle: bytes) -> Code:
+def load(bundle: bytes) -> LoadedBundle:
     with _opening:  # Another thread's calls would change the values that are being compared.
         return _load(bundle)
 
@@ -60,7 +67,7 @@ def try_loading(bundle: bytes) -> CannotLoad | None:
 
 
 async def serve(
-    code: Code, channel: Channel, name: str, threads: int, set_alarm: SetAlarm | None = None
+    code: LoadedBundle, channel: Channel, name: str, threads: int, set_alarm: SetAlarm | None = None
 ) -> None:
     """Answer orders until the driver is gone, and then cancel what is left of them.
 
@@ -81,11 +88,15 @@ async def serve(
 
 class _Server:
     def __init__(
-        self, code: Code, threads: Threads, turns: asyncio.Semaphore, set_alarm: SetAlarm | None
+        self,
+        code: LoadedBundle,
+        threads: Threads,
+        turns: asyncio.Semaphore,
+        set_alarm: SetAlarm | None,
     ) -> None:
         self._code, self._threads, self._turns, self._set_alarm = code, threads, turns, set_alarm
         self._executor = LocalExecutor(threads, code.timeout)
-        self.outbox: Outbox[Reply] = Outbox()
+        self.outbox: Outbox[OrderResult] = Outbox()
 
     async def answer(self, order: Order) -> None:
         attempts: list[list[Attempt]] = []
@@ -100,9 +111,9 @@ class _Server:
             if self._set_alarm:
                 self._set_alarm(None)
             is_last = bool(self._set_alarm and self._threads.busy)
-            self.outbox.put(Reply(order.number, attempts, is_last))
+            self.outbox.put(OrderResult(order.number, attempts, is_last))
 
-    async def _perform(self, request: Request) -> list[Attempt]:
+    async def _perform(self, request: CallRequest) -> list[Attempt]:
         code, subject = self._code, request.subject
         steps = [code.steps[key] for key in request.steps]
         attempts: list[Attempt] = []
@@ -125,13 +136,13 @@ def _capacity(name: str, threads: int) -> tuple[Threads, asyncio.Semaphore]:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(packed: bytes) -> Code:
+def _load(packed: bytes) -> LoadedBundle:
     try:
         bundle: CodeBundle = pickle.loads(packed)
         if bundle.to_import:
             with contextlib.suppress(Exception):
                 pickle.loads(bundle.to_import)
-        code = Code(bundle)
+        code = LoadedBundle(bundle)
     except Exception as error:
         message = f"A worker cannot load the code: {type(error).__name__}: {error}."
         raise CannotLoad(message) from None

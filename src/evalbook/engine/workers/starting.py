@@ -11,7 +11,7 @@ from evalbook.engine.plans import Plan
 from evalbook.engine.threads import Threads
 from evalbook.engine.workers.bundle import Bundler, Unsendable
 from evalbook.engine.workers.processes import ProcessPool
-from evalbook.engine.workers.protocol import Pool
+from evalbook.engine.workers.protocol import WorkerPool
 from evalbook.engine.workers.serving import CannotLoad, InDoubt
 from evalbook.errors import UsageError
 from evalbook.store.locations import pickling_for_other_machines
@@ -19,7 +19,9 @@ from evalbook.store.locations import pickling_for_other_machines
 _QUIET_SECONDS = 10
 
 
-async def start_pool(plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads) -> Pool:
+async def start_pool(
+    plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads
+) -> WorkerPool:
     opening: asyncio.Future[Any] = threads.run(_open_without_password, plans, options, threads)
     either = [opening, stop.requested]
     if not (await asyncio.wait(either, timeout=_QUIET_SECONDS, return_when="FIRST_COMPLETED"))[0]:
@@ -28,20 +30,20 @@ async def start_pool(plans: Sequence[Plan], options: Options, stop: Stop, thread
     if not opening.done():  # As when a cluster has no workers yet.
         opening.add_done_callback(lambda done: done.exception() or done.result().close())
         raise asyncio.CancelledError
-    pool: Pool = opening.result()
+    pool: WorkerPool = opening.result()
     return pool
 
 
-def _open_without_password(plans: Sequence[Plan], options: Options, threads: Threads) -> Pool:
+def _open_without_password(plans: Sequence[Plan], options: Options, threads: Threads) -> WorkerPool:
     with pickling_for_other_machines() if options.uses_dask else contextlib.nullcontext():
         return _open_pool(plans, options, threads)
 
 
-def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> Pool:
+def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> WorkerPool:
     steps = {(at, step.key): step for at, plan in enumerate(plans) for step in plan.steps}
     bundler = Bundler(steps, options.timeout, options.set_global_tracer_provider)
     bundle = bundler.checked()
-    pool: Pool
+    pool: WorkerPool
     if not options.uses_dask:
         pool = ProcessPool(options.processes, options.concurrency, threads)
     else:
@@ -60,7 +62,7 @@ def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> Poo
     return pool
 
 
-def _load_whole(pool: Pool, bundler: Bundler, refusal: CannotLoad, log: Log) -> None:
+def _load_whole(pool: WorkerPool, bundler: Bundler, refusal: CannotLoad, log: Log) -> None:
     """Send the user's modules along, since the workers' own copies will not do."""
     try:
         pool.load(bundler.whole())
@@ -73,7 +75,7 @@ def _load_whole(pool: Pool, bundler: Bundler, refusal: CannotLoad, log: Log) -> 
         pool.load(bundler.plain())
 
 
-def _warn_of_few_threads(pool: Pool, plans: Sequence[Plan], options: Options) -> None:
+def _warn_of_few_threads(pool: WorkerPool, plans: Sequence[Plan], options: Options) -> None:
     threads = sum(pool.workers().values())
     is_sync = any(plan.task and not plan.task.is_async for plan in plans)
     if not pool.shares_workers and threads < options.concurrency:
