@@ -3,13 +3,59 @@
 import difflib
 import importlib.util
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 MAX_CHOICES_SHOWN = 20
 
 
+class Message(str):
+    """Text that knows where it names an option, so that a command can show its flag there.
+
+    `+` keeps that knowledge, and plain text on either side stays as it is.
+    """
+
+    _template: str
+
+    def with_flags(self, flags: Mapping[str, str]) -> str:
+        return self._template.format_map(_Spelling(flags))
+
+    def __add__(self, other: str) -> "Message":
+        return mention(self._template + _as_template(other))
+
+    def __radd__(self, other: str) -> "Message":
+        return mention(_as_template(other) + self._template)
+
+
+class _Spelling(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return f"{name}="
+
+
+def _as_template(text: str) -> str:
+    if isinstance(text, Message):
+        return text._template
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def mention(template: str) -> Message:
+    """Our own words, with options in braces: `{sheet}` reads `sheet=`. Add users' text with `+`."""
+    message = Message(template.format_map(_Spelling()))
+    message._template = template
+    return message
+
+
+def option(name: str) -> Message:
+    return mention(f"{{{name}}}")
+
+
 class EvalbookError(Exception):
     """The base of every error that evalbook raises."""
+
+
+def message_of(error: EvalbookError) -> Message:
+    """Unlike `str`, this keeps the options that it names."""
+    first = error.args[0] if error.args else None
+    return first if isinstance(first, Message) else mention("") + str(error)
 
 
 class UsageError(EvalbookError):

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import json
+import pickle
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -299,3 +300,24 @@ def test_scores_whose_columns_differ_in_case_compare():
     assert list(eb.compare("old.csv", "new.csv", metrics=["Score"]).metrics) == ["Score"]
     found = eb.import_experiment("new.csv", minimize=["Score"], progress=False)
     assert found.summary().metrics["score"].direction == "minimize"
+
+
+@pytest.mark.parametrize("cell", ["see system=prod", "{id_key} {0} }{", "--score id_key="])
+def test_a_command_names_its_flags_in_an_error_and_leaves_cells_as_they_are(cli, cell):
+    Path("a.csv").write_text(f"id,input,output,score\n{cell},a,b,{cell}\n{cell},c,d,1\n")
+    for command in (["experiments", "import"], ["check"]):
+        assert f"{cell!r} is not a score" in cli(*command, "a.csv", code=2).stderr
+    said = f"the id {cell!r} is repeated. Make the ids unique, or name another column with "
+    assert f"{said}--id-key." in cli("datasets", "import", "a.csv", "--name", "d", code=2).stderr
+    with pytest.raises(eb.DataError) as raised:
+        eb.create_dataset("d", "a.csv")
+    assert str(pickle.loads(pickle.dumps(raised.value))).endswith(f"{said}id_key=.")
+
+
+@pytest.mark.parametrize("command", ["check", "compare", "rank"])
+def test_help_lists_the_options_for_reading_a_file_after_a_commands_own(cli, command):
+    own, reading = cli(command, "--help").stdout.split("\nReading a file:\n")
+    for flag in ("--score-keys", "--encoding", "--system", "--evaluator"):
+        assert flag in reading
+        assert flag not in own
+    assert "--client" in own

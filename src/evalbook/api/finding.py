@@ -18,7 +18,8 @@ from evalbook.api.client import (
 )
 from evalbook.errors import DataError, NotFoundError, UsageError, suggest
 from evalbook.files.formats import SUFFIXES, read_path
-from evalbook.importers.runs import ResultOptions, SeveralSystems
+from evalbook.files.options import ResultOptions
+from evalbook.importers.runs import SeveralSystems
 from evalbook.importers.storing import Details, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
 from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord

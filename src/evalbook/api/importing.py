@@ -1,7 +1,6 @@
 """Making an experiment of results from elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any, Unpack
 
 from evalbook.api.client import ClientLike, ScratchClient, client_for, store_of
@@ -13,8 +12,7 @@ from evalbook.arguments import read_name
 from evalbook.binding.steps import Evaluators, evaluator_steps
 from evalbook.engine.options import Options, RecordOptions
 from evalbook.engine.plans import Plan, plan_scoring
-from evalbook.files.options import Source, SourceOptions, read_names
-from evalbook.importers.runs import ResultOptions
+from evalbook.files.options import ResultOptions, Source, declared
 from evalbook.importers.storing import Details, store_import
 from evalbook.rows.experiments import ExperimentRecord
 
@@ -97,25 +95,19 @@ def launch_import(
     *,
     name: str | None = None,
     dataset: DatasetLike | None = None,
-    minimize: Sequence[str] | None = None,
     client: ClientLike = None,
     **given: Any,
 ) -> Outcome:
     """`given` has the run's options, and those that say how the source is read."""
-
-    def take(group: type) -> dict[str, Any]:
-        return {each.name: given.pop(each.name) for each in fields(group) if each.name in given}
-
-    of_runs, of_file = take(ResultOptions), take(SourceOptions)
+    how = {name: given.pop(name, None) for name in declared(ResultOptions)}
     options, scorers = Options(**given), evaluator_steps(evaluators)
     names = [step.name for step in (*scorers, *options.summarisers)]
-    reading = ResultOptions(**of_runs, file=SourceOptions(**of_file), evaluators=names)
+    reading = ResultOptions(**how, evaluators=names)
     details = Details(
         name=None if name is None else read_name(name, "experiment"),
         description=options.description,
         params=options.json_params,
         metadata=options.metadata,
-        minimize=() if minimize is None else read_names("minimize", minimize),
     )
     if dataset is None:
         home = client_for(client) if options.record else ScratchClient(client_for(client))

@@ -22,8 +22,8 @@ from evalbook.cli.common import (
 )
 from evalbook.cli.loading import load, load_evaluators
 from evalbook.cli.result_files import (
+    ReadsFiles,
     experiments_named,
-    flags_in_errors,
     reading_options,
     with_files_read,
 )
@@ -119,7 +119,7 @@ _comparison_options = options(
 )
 
 
-@click.command()
+@click.command(cls=ReadsFiles)
 @click.argument("baseline")
 @click.argument("candidate")
 @click.option("--explain", is_flag=True, help="Search every example for where it fared worst.")
@@ -131,14 +131,13 @@ def compare(baseline: str, candidate: str, explain: bool, output: Output, **argu
 
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
     """
-    with flags_in_errors():
-        old, new = experiments_named(arguments, baseline, candidate)
-        comparison = comparing.compare(old, new, **arguments)
+    old, new = experiments_named(arguments, baseline, candidate)
+    comparison = comparing.compare(old, new, **arguments)
     more = {"explanation": lambda: comparison.explain().to_dict()} if explain else {}
     emit(comparison, output, more, depth="full" if explain else "quick")
 
 
-@click.command()
+@click.command(cls=ReadsFiles)
 @click.argument("experiment")
 @_limit_option("--min", "--minimum", "minimum", help="The lowest mean to accept. May repeat.")
 @_limit_option("--max", "--maximum", "maximum", help="The highest mean to accept. May repeat.")
@@ -160,9 +159,8 @@ def check(
 ) -> None:
     """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
     started = time.monotonic()
-    with flags_in_errors():
-        *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
-        checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
+    *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
+    checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
     if junit:
         write_file(junit, junit_xml(checked, time.monotonic() - started))
     emit(checked, output)
@@ -170,7 +168,7 @@ def check(
         raise click.exceptions.Exit(1)
 
 
-@click.command()
+@click.command(cls=ReadsFiles)
 @click.argument("experiments", nargs=-1, required=True, metavar="SWEEP | EXPERIMENT EXPERIMENT...")
 @click.option("--metric", metavar="NAME", help="What to rank on. [default: the only metric]")
 @click.option("--margin", type=float, help="Also name the cheapest that loses at most this.")
@@ -186,8 +184,7 @@ def rank(
 ) -> None:
     """Say which variants of a sweep, or which of several experiments, could be the best."""
     named = experiments if experiments[1:] else experiments[0]
-    with flags_in_errors():
-        read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
-        found = ranking.rank(read or named, **arguments)
+    read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
+    found = ranking.rank(read or named, **arguments)
     more = {} if margin is None else {"cheapest": partial(found.cheapest, margin)}
     emit(found, output, more, margin=margin)

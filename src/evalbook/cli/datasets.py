@@ -1,9 +1,7 @@
 """`evalbook datasets`."""
 
 import itertools
-import re
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 import click
@@ -35,63 +33,14 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
+from evalbook.cli.result_files import ImportsFile, flags_of, given
 from evalbook.datasets.roles import Layout
-from evalbook.errors import DataError, UsageError
+from evalbook.errors import UsageError
 from evalbook.files.options import SourceOptions
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
 
-_ARGUMENT = re.compile(rf"(?<= )({'|'.join(each.name for each in fields(SourceOptions))})=")
-_SHORT_FLAGS = {"input_keys": "--input", "output_keys": "--output", "metadata_keys": "--metadata"}
-
-
-class ReadsFile(click.Command):
-    """Lets one flag take several columns: `--input a b` is `--input a --input b`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        lists = {flag for param in self.params if param.multiple for flag in param.opts}
-        wanted = sum(isinstance(param, click.Argument) for param in self.params)
-        # Arguments that do not come first could not be told from columns.
-        if any(argument.startswith("-") for argument in args[:wanted]):
-            return super().parse_args(ctx, args)
-        spelt_out, flag = args[:1], None
-        for previous, argument in itertools.pairwise(args):
-            if argument.startswith("-"):
-                flag = argument if argument in lists else None
-            elif flag and previous != flag:
-                spelt_out.append(flag)
-            spelt_out.append(argument)
-        return super().parse_args(ctx, spelt_out)
-
-
-def _flag(argument: str) -> str:
-    return f"--{argument.replace('_', '-')}"
-
-
-def _columns_option(argument: str, help: str) -> Callable[[Any], Any]:
-    flags = filter(None, [_SHORT_FLAGS.get(argument), _flag(argument)])
-    return click.option(*flags, argument, multiple=True, metavar="COLUMN...", help=help)
-
-
-_source_options = options(
-    _columns_option("input_keys", "What the task gets."),
-    _columns_option("output_keys", "The expected value."),
-    _columns_option("metadata_keys", "What results can be sliced by."),
-    click.option("--id-key", metavar="COLUMN", help="[default: id, else from the input]"),
-    click.option("--split-key", metavar="COLUMN", help="Names each example's split."),
-    _columns_option("json_keys", "Columns whose cells are JSON text."),
-    _columns_option("attachment_keys", "Columns whose cells are paths of files to attach."),
-    click.option(
-        "--attachment-root",
-        metavar="FOLDER",
-        help="Where those files must lie. [default: the file's folder]",
-    ),
-    _columns_option("columns", "The names, for a table with no header."),
-    click.option("--encoding", help="[default: utf-8]"),
-    click.option("--delimiter", help="[default: a comma, semicolon or tab, as the file has]"),
-    click.option("--sheet", help="Of a workbook with several."),
-    click.option("--records-key", help="The key of the list of rows, in JSON or YAML."),
-)
+_source_options = flags_of(SourceOptions, "COLUMN...")
 _part_options = options(
     click.option("--version", help="[default: the current one]"),
     click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
@@ -106,7 +55,7 @@ def datasets() -> None:
     """Import and manage datasets. One is named by its id or its name."""
 
 
-@datasets.command("import", cls=ReadsFile)
+@datasets.command("import", cls=ImportsFile)
 @click.argument("file")
 @click.option("--name", required=True)
 @click.option("--description")
@@ -119,7 +68,7 @@ def import_(
     _read(lambda *reading: import_source(client_for(client), draft, file, *reading), how, as_json)
 
 
-@datasets.command(cls=ReadsFile)
+@datasets.command(cls=ImportsFile)
 @click.argument("dataset")
 @click.argument("file")
 @options(_source_options, client_option, json_option)
@@ -204,7 +153,7 @@ def versions(dataset: str, client: str | None, as_json: bool) -> None:
         now = each.version_id == current.version_id
         described.append(_dataset_json(each) | {"created_at": at, "created_by": by, "current": now})
         made = f"{at:%F %T} by {by}" if by else f"{at:%F %T}"
-        rows.append((each.version_id, f"{len(each):,}", made, "current" * now))
+        rows.append((each.version_id, f"{len(each):,}", made, "current" if now else ""))
     if as_json:
         show_json(described)
     else:
@@ -271,12 +220,7 @@ def _read(
     store: Callable[[SourceOptions, Announce], Dataset], how: dict[str, Any], as_json: bool
 ) -> None:
     layouts: list[Layout] = []
-    try:
-        reading = SourceOptions(**{key: None if v == () else v for key, v in how.items()})
-        dataset = store(reading, layouts.append)
-    except (DataError, UsageError) as error:
-        flagged = _ARGUMENT.sub(lambda found: _flag(found[1]), f" {error}")
-        raise type(error)(flagged[1:]) from None
+    dataset = store(SourceOptions(**given(how)), layouts.append)
     if as_json:
         show_json(_dataset_json(dataset) | {"roles": layouts[0].columns_by_role})
     else:

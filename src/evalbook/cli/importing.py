@@ -6,17 +6,14 @@ import click
 
 from evalbook.analysis.results import load_results
 from evalbook.api.experiments import Experiment
-from evalbook.api.finding import (
-    resolve,
-)
+from evalbook.api.finding import resolve
 from evalbook.api.importing import launch_import
 from evalbook.cli.common import options, param_option
-from evalbook.cli.datasets import ReadsFile
-from evalbook.cli.result_files import flags_in_errors, given, reading_options
+from evalbook.cli.result_files import ImportsFile, given, reading_options
 from evalbook.cli.running import call, engine_options, json_object, print_ending
 
 
-@click.command("import", cls=ReadsFile)
+@click.command("import", cls=ImportsFile)
 @click.argument("file")
 @click.option("--name", help="[default: the one in the file, or the file's]")
 @click.option("--dataset", metavar="NAME_OR_FILE", help="The examples that the rows belong to.")
@@ -31,8 +28,7 @@ from evalbook.cli.running import call, engine_options, json_object, print_ending
 def import_(file: str, as_json: bool, **arguments: Any) -> None:
     """Store a table of outputs and scores, an export or another tool's log as an experiment."""
     code = {name: arguments.pop(name) for name in ("evaluators", "summary_evaluators")}
-    with flags_in_errors():
-        ending = call(launch_import, file, **code, **given(arguments))
+    ending = call(launch_import, file, **code, **given(arguments))
     summary = print_ending(ending, as_json)
     # The file's own failures are results like any other. Only the scoring can fail here.
     if any(code.values()) and (summary.total_errors or _scoring_failed(ending.experiment)):

@@ -1,71 +1,91 @@
-"""The options that say how a file of results is read, for an import or straight for a verdict."""
+"""The flags that say how a file is read: as a dataset, as results, or straight for a verdict."""
 
-import contextlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from evalbook.api.client import ScratchClient
 from evalbook.api.experiments import Experiment, described
-from evalbook.api.finding import (
-    ExperimentLike,
-    FileReader,
-    Found,
-    resolve,
-)
+from evalbook.api.finding import ExperimentLike, FileReader, Found, resolve
 from evalbook.cli.common import options
-from evalbook.errors import DataError, UsageError
+from evalbook.errors import EvalbookError, UsageError, message_of, option
+from evalbook.files.options import FileOptions, ResultOptions, declared
 
-_FLAGS = {
-    "output_key": ("--output", "The outputs. [default: output]"),
-    "score_keys": ("--score", "Become metrics. [default: those named like score or correct]"),
-    "minimize": ("--minimize", "Scores of which less is better."),
-    "input_keys": ("--input", "The input."),
-    "expected_keys": ("--expected", "The expected value."),
-    "metadata_keys": ("--metadata", "What results can be sliced by. [default: the rest]"),
-    "id_key": ("--id-key", "The example. Rows of one id are repetitions. [default: id]"),
-    "repetition_key": ("--repetition-key", "Tells an example's repetitions apart."),
-    "error_key": ("--error-key", "Filled where a run failed. [default: error]"),
-    "latency_key": ("--latency-key", "Seconds, or milliseconds if its name ends in ms."),
-    "cost_key": ("--cost-key", "US dollars."),
-    "json_keys": ("--json-keys", "Columns whose cells are JSON text."),
-    "columns": ("--columns", "The names, for a table with no header."),
-}
-_OF_FILES = {
-    "system": "The one to read, of a file that holds several.",
-    "encoding": "[default: utf-8]",
-    "delimiter": "[default: a comma, semicolon or tab, as the file has]",
-    "sheet": "Of a workbook with several.",
-    "records_key": "The key of the list of rows, in JSON or YAML.",
-}
-_ARGUMENT = re.compile(rf"(?<= )({'|'.join([*_FLAGS, *_OF_FILES])})=")
+_METAVARS = {"column": "COLUMN", "folder": "FOLDER", "text": None}
 
 
-def _flag(argument: str) -> str:
-    return f"--{argument.replace('_', '-')}"
+class _ReadingOption(click.Option):
+    pass
 
 
-def _short_flag(argument: str) -> str:
-    if argument in _FLAGS:
-        return _FLAGS[argument][0]
-    return "--evaluator" if argument == "evaluators" else _flag(argument)
+class ReadsFiles(click.Command):
+    """Lists the options for reading under their own heading, and names its flags in errors."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": [], "Reading a file": []}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                heading = "Reading a file" if isinstance(param, _ReadingOption) else "Options"
+                sections[heading].append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except EvalbookError as error:
+            flags = {
+                str(param.name): flag
+                for param in self.params
+                for flag in reversed(param.opts)
+                if flag.startswith("--")
+            }
+            error.args = (message_of(error).with_flags(flags),)
+            raise
 
 
-def _column_option(argument: str, flag: str, help: str) -> Callable[[Any], Any]:
-    several = not argument.endswith("_key")
-    flags = dict.fromkeys([flag, _flag(argument)])
-    return click.option(*flags, argument, multiple=several, metavar="COLUMN", help=help)
+class ImportsFile(ReadsFiles):
+    """Lets one flag take several columns: `--input a b` is `--input a --input b`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {flag for param in self.params if param.multiple for flag in param.opts}
+        wanted = sum(isinstance(param, click.Argument) for param in self.params)
+        # Arguments that do not come first could not be told from columns.
+        if any(argument.startswith("-") for argument in args[:wanted]):
+            return super().parse_args(ctx, args)
+        spelt_out, flag = args[:1], None
+        for previous, argument in itertools.pairwise(args):
+            if argument.startswith("-"):
+                flag = argument if argument in lists else None
+            elif flag and previous != flag:
+                spelt_out.append(flag)
+            spelt_out.append(argument)
+        return super().parse_args(ctx, spelt_out)
+
+
+def flags_of(kind: type[FileOptions], several: str = "COLUMN") -> Callable[[Any], Any]:
+    """A flag for each declared option, the columns' first. `several` is a list's metavar."""
+    flags = []
+    for name in sorted(declared(kind), key=declared(FileOptions).__contains__):
+        takes, help, short_flag = declared(kind)[name]
+        names = *filter(None, [short_flag]), f"--{name.replace('_', '-')}", name
+        multiple, metavar = takes not in _METAVARS, _METAVARS.get(takes, several)
+        flags.append(
+            click.option(*names, cls=_ReadingOption, multiple=multiple, metavar=metavar, help=help)
+        )
+    return options(*flags)
 
 
 reading_options = options(
-    *(_column_option(argument, *described) for argument, described in _FLAGS.items()),
-    *(click.option(_flag(argument), help=help) for argument, help in _OF_FILES.items()),
+    flags_of(ResultOptions),
     click.option(
         "-e",
         "--evaluator",
         "evaluators",
+        cls=_ReadingOption,
         multiple=True,
         metavar="FILE.py:NAME",
         help="Scores a file's outputs. May repeat.",
@@ -77,21 +97,11 @@ def given(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value not in (None, ())}
 
 
-@contextlib.contextmanager
-def flags_in_errors() -> Iterator[None]:
-    try:
-        yield
-    except (DataError, UsageError) as error:
-        raise type(error)(
-            _ARGUMENT.sub(lambda found: _short_flag(found[1]), f" {error}")[1:]
-        ) from None
-
-
 def with_files_read(
     arguments: dict[str, Any], find: Callable[[FileReader], list[Found]]
 ) -> list[Experiment] | None:
     """Takes `reading_options` out of the arguments. If any is given, finds the experiments."""
-    how = given({name: arguments.pop(name) for name in (*_FLAGS, *_OF_FILES, "evaluators")})
+    how = given({name: arguments.pop(name) for name in (*declared(ResultOptions), "evaluators")})
 
     def read_file(path: str, system: str | None, name: str) -> Found:
         from evalbook.api.importing import launch_import
@@ -106,8 +116,8 @@ def with_files_read(
     found = find(read_file)
     if not any(isinstance(each.client, ScratchClient) for each in found):
         raise UsageError(
-            f"{_short_flag(next(iter(how)))} applies to a file of results, and these are stored "
-            "experiments. Leave it out."
+            option(next(iter(how)))
+            + " applies to a file of results, and these are stored experiments. Leave it out."
         )
     return [described(Experiment, each.client, each.record) for each in found]
 

@@ -33,10 +33,7 @@ from evalbook.store.paging import by_position, chunks, examples_by_id
 from evalbook.store.protocol import Conflict, Store, VersionDraft
 from evalbook.values import canonical, storable
 
-_MAX_IDS_SHOWN = 5
-
 _MAX_EDITS_NAMED = 5
-_MAX_IDS_NAMED = 3
 _PRESENCE = "presence"
 
 
@@ -142,10 +139,9 @@ def _known_ids(store: Store, dataset: DatasetRow, given: object, outcome: str) -
     current = Selection(dataset.id, dataset.version_id, ids=ids)
     known = {outline.id for outline in by_position(store.outlines, current)}
     if unknown := [each for each in ids if each not in known]:
-        shown = ", ".join(words.brief(repr(each)) for each in unknown[:_MAX_IDS_SHOWN])
+        shown = words.first_few(words.brief(repr(each)) for each in unknown)
         raise NotFoundError(
-            f"The current version of {dataset.name!r} has no example {shown}"
-            f"{', …' if unknown[_MAX_IDS_SHOWN:] else ''}. {outcome}"
+            f"The current version of {dataset.name!r} has no example {shown}. {outcome}"
         )
     return ids
 
@@ -181,7 +177,9 @@ def _warn(store: Store, name: str, step: HistoryRow, edits: list[HistoryRow]) ->
     if undone := _undone(store, step, edits) if edits else {}:
         shown = itertools.islice(undone.items(), _MAX_EDITS_NAMED)
         named = [_name_edit(store, edits, part, ids) for part, ids in shown]
-        said.append(f"undoes {'; '.join(named)}{'; and more' * (len(undone) > len(named))}")
+        if len(undone) > len(named):
+            named.append("and more")
+        said.append(f"undoes {'; '.join(named)}")
     elif said and (ids := _differing(store, step, step.old_version_id, step.new_version_id)):
         said.append(f"changes {_listed(ids)}")
     if said:
@@ -241,9 +239,9 @@ def _name_edit(store: Store, edits: list[HistoryRow], part: str, ids: list[str])
     what = f"edit to the {part}" if part != _PRESENCE else "addition" if new else "removal"
     by = f"by {words.brief(edit.created_by)}, " if edit.created_by else ""
     when = f"{to_datetime(edit.created_at):%F %R} UTC"
-    return f"the {what} of {_listed(ids)} ({'the first ' * (len(ids) > 1)}{by}on {when})"
+    which = "the first " if len(ids) > 1 else ""
+    return f"the {what} of {_listed(ids)} ({which}{by}on {when})"
 
 
 def _listed(ids: list[str]) -> str:
-    shown = ", ".join(words.brief(repr(each)) for each in ids[:_MAX_IDS_NAMED])
-    return shown + f" and {len(ids) - _MAX_IDS_NAMED:,} more" * (len(ids) > _MAX_IDS_NAMED)
+    return words.listed((words.brief(repr(each)) for each in ids), 3)

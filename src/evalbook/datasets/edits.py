@@ -6,18 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from evalbook import words
 from evalbook.errors import DataError, UsageError
+from evalbook.files.options import EXPECTED_IN_DATASETS
 from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, fold, log, quoted
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.values import Json, canonical, decode, encode, storable, to_json
 
 # A column that holds a whole role has one of these in its name.
-_COLUMN_NAMES = {
-    "input": ("input",),
-    "output": ("expected", "reference", "ideal", "target", "output"),
-    "metadata": ("metadata",),
-}
+_COLUMN_NAMES = {"input": ["input"], "output": EXPECTED_IN_DATASETS, "metadata": ["metadata"]}
 
 _TABLES = """
 CREATE TABLE added (id TEXT PRIMARY KEY, input TEXT, pairing TEXT, parts TEXT) WITHOUT ROWID;
@@ -108,7 +106,8 @@ class Additions:
             first.setdefault(kind, message)
             counts[kind] += 1
         for kind, message in first.items():
-            log.warning(message + f" {counts[kind]:,} examples were {kind}." * (counts[kind] > 1))
+            total = f" {counts[kind]:,} examples were {kind}." if counts[kind] > 1 else ""
+            log.warning(message + total)
 
     def _warning(self, old: ExampleRow) -> tuple[str, str] | None:
         if found := self._added.execute(_SAME_ID, (old.id,)).fetchone():
@@ -116,7 +115,7 @@ class Additions:
             if lost := [part for part in _parts(old) if part not in kept]:
                 return "replaced with less", (
                     f"The example {quoted(old.id)} was replaced whole, and lost its "
-                    f"{', '.join(lost[:10])}{', …' if lost[10:] else ''}. To keep a value, add the "
+                    f"{words.first_few(lost, 10)}. To keep a value, add the "
                     "example again with it. The previous version still has it."
                 )
         elif found := self._added.execute(

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evalbook import words
 from evalbook.attachments import Attachment
 from evalbook.datasets.ids import IdAssigner
 from evalbook.datasets.roles import Layout, StoredRoles, lay_out
-from evalbook.errors import DataError, UsageError
+from evalbook.errors import DataError, UsageError, mention, message_of, option
 from evalbook.files.formats import DELIMITED, open_rows, read_path
 from evalbook.files.json_files import JSON_CELLS, decode_cell, read_csv_export
 from evalbook.files.options import SourceOptions
@@ -19,8 +20,9 @@ from evalbook.files.reading import (
     MAX_EXAMPLE_CHARACTERS,
     Rows,
     Unreadable,
+    as_in_more,
+    at,
     faults_of,
-    find_column,
     fold,
     log,
     quoted,
@@ -31,8 +33,6 @@ from evalbook.rows.datasets import ExampleRow
 from evalbook.values import Converter, Json, encode, from_inlined
 
 _MAX_STORED_COMPARED = 100
-_MAX_COLUMNS_SHOWN = 10
-
 _MAX_PLANS_KEPT = 1000
 
 
@@ -49,7 +49,9 @@ class AttachedFiles:
         self._folder = _real(file.parent if file else Path())
         self._root = self._folder if root is None else _real(read_path(root))
         if root is not None and not self._root.is_dir():
-            raise UsageError(f"attachment_root= takes a folder, and {self._root} is none.")
+            raise UsageError(
+                option("attachment_root") + f" takes a folder, and {self._root} is none."
+            )
 
     def attach(self, column: str, cell: Json) -> Json:
         if isinstance(cell, list):
@@ -61,15 +63,15 @@ class AttachedFiles:
                 raise DataError(f"{quoted(cell)} is not the path of a file, or a list of paths.")
             return Attachment(self._find(cell.strip())) if cell.strip() else None
         except DataError as error:
-            raise DataError(f"in column {quoted(column)}, {error}") from None
+            raise DataError(f"in column {quoted(column)}, " + message_of(error)) from None
 
     def _find(self, given: str) -> Path:
         places = (folder / given for folder in (self._root, self._folder))
         inside = [each for each in places if _real(each).is_relative_to(self._root)]
         if not inside:
             raise DataError(
-                f"{quoted(given)} leads out of {self._root}. To allow that, name a folder that "
-                "holds it with attachment_root=."
+                f"{quoted(given)} leads out of {self._root}. "
+                + mention("To allow that, name a folder that holds it with {attachment_root}.")
             )
         return next(filter(os.path.exists, inside), inside[0])
 
@@ -102,10 +104,9 @@ def read_examples(
     if is_file and mapper.converter.saw_nonfinite:
         log.warning(f"{origin}: NaN and infinity were stored as null.")
     if spare := mapper.possible_answers:
-        shown = ", ".join(map(quoted, spare[:_MAX_COLUMNS_SHOWN]))
         log.warning(
-            f"{origin} gave no expected value, and has columns left over: {shown}"
-            f"{', …' if spare[_MAX_COLUMNS_SHOWN:] else ''}. If one holds it, name that in "
+            f"{origin} gave no expected value, and has columns left over: "
+            f"{words.first_few(map(quoted, spare), 10)}. If one holds it, name that in "
             "output_keys (--output). Otherwise name them in metadata_keys (--metadata)."
         )
 
@@ -188,11 +189,8 @@ class _Mapper:
         if self._first is None:
             self._options = self._stored.apply(self._options, own)
             if self._options.attachment_root is not None and not self._options.attachment_keys:
-                raise UsageError("attachment_root= applies only with attachment_keys=.")
-        named = self._options.keys
-        # A column that the caller named takes the caller's spelling.
-        spelling = {find_column(key, own): key for key in named}
-        names = tuple(name if name in named else spelling.get(name, name) for name in own)
+                raise UsageError(mention("{attachment_root} applies only with {attachment_keys}."))
+        names = self._options.respelt(own)
         layout = lay_out(names, self._options, self._first)
         if self._options.output_keys is None and layout.shape in ("input column", "plain"):
             self._note_expected(layout, names)
@@ -215,7 +213,7 @@ class _Mapper:
         if column and self._expected and fold(column) != fold(self._expected):
             raise DataError(
                 f"its expected value would come from {column!r}, and an earlier row's from "
-                f"{self._expected!r}. Choose the column with output_keys=."
+                f"{self._expected!r}. " + mention("Choose the column with {output_keys}.")
             )
         self._expected = self._expected or column
         taken = {*layout.input.columns, *(self._options.metadata_keys or ())}
@@ -254,17 +252,16 @@ def _examples(rows: Rows, mapper: _Mapper, ids: IdAssigner, origin: str) -> Iter
             if example and example.characters() > MAX_EXAMPLE_CHARACTERS:
                 raise DataError(_too_long(fields))
         except DataError as error:
-            raise Unreadable(str(error), place) from None
+            raise at(place, error) from None
         if _is_empty(fields["input"]):
             first_empty, empty_count = first_empty or place, empty_count + 1
         if example:
             yield example
     mapper.finish()
     if empty_count:
-        others = f", as in {empty_count - 1:,} more" * (empty_count > 1)
         log.warning(
-            f"{origin}, {first_empty}: the input is empty{others}. A row of totals, units or "
-            "notes counts as an example until it is removed."
+            f"{origin}, {first_empty}: the input is empty{as_in_more(empty_count)}. A row of "
+            "totals, units or notes counts as an example until it is removed."
         )
 
 

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from evalbook.errors import DataError
+from evalbook.errors import DataError, mention
 from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.values import Json, decode, storable
 
@@ -42,8 +42,8 @@ class IdCounter:
         example_id = read_id(value) or ""
         if self.count(example_id) > 1:
             raise DataError(
-                f"the id {example_id!r} is repeated. Make the ids unique, or name another "
-                "column with id_key=."
+                f"the id {example_id!r} is repeated. "
+                + mention("Make the ids unique, or name another column with {id_key}.")
             )
         return example_id
 

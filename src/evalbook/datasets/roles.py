@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from evalbook.errors import DataError
+from evalbook.errors import DataError, mention
 from evalbook.files.json_files import EXAMPLE_FIELDS, JSON_CELLS
-from evalbook.files.options import SourceOptions
+from evalbook.files.options import EXPECTED_IN_DATASETS, SourceOptions
 from evalbook.files.reading import find_column, fold, require_column
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow
@@ -17,7 +17,6 @@ from evalbook.values import Json, canonical
 Shape: TypeAlias = Literal["export", "input column", "spans", "plain"]
 
 _NOT_METADATA = (*EXAMPLE_FIELDS, "updated_at", JSON_CELLS)
-_EXPECTED = ("expected", "reference", "ideal", "target", "output")
 _MESSAGES = "attributes.llm.input_messages"
 _MESSAGE_FIELD = re.compile(rf"{re.escape(_MESSAGES)}\.(\d+)\.(.+)")
 _SPAN_INPUT, _SPAN_OUTPUT = "attributes.input.value", "attributes.output.value"
@@ -120,7 +119,8 @@ def lay_out(columns: Sequence[str], options: SourceOptions, first: Layout | None
     elif first and (shape == "plain") != (first.shape == "plain"):
         raise DataError(
             f"its columns ({', '.join(map(repr, columns))}) are not like the first row's "
-            f"({first}). Give every row the same columns, or choose with input_keys=."
+            f"({first}). "
+            + mention("Give every row the same columns, or choose with {input_keys}.")
         )
     input, output, metadata = (
         default if keys is None else Role(keys=tuple(key for key in keys if key in columns))
@@ -149,7 +149,7 @@ def _default_roles(shape: Shape, free: list[str], options: SourceOptions) -> tup
             added = tuple(name for name in free if name not in _NOT_METADATA)
             return Role("input"), Role("output"), Role("metadata", added)
         case "input column":
-            expected = first_of(*_EXPECTED) if options.output_keys is None else None
+            expected = first_of(*EXPECTED_IN_DATASETS) if options.output_keys is None else None
             whole, metadata = first_of("input"), first_of("metadata")
             rest = tuple(name for name in free if name not in (whole, metadata, expected))
             return Role(whole), Role(expected), Role(metadata, rest)
@@ -167,8 +167,8 @@ def _is_span_input(column: str) -> bool:
 def _exported_row(cell: Json) -> dict[str, Json]:
     if cell and not isinstance(cell, dict):
         raise DataError(
-            "column 'dataset_row' must hold a dict. If the columns hold JSON text, name them in "
-            "json_keys=."
+            "column 'dataset_row' must hold a dict. "
+            + mention("If the columns hold JSON text, name them in {json_keys}.")
         )
     return cell or {}
 
@@ -234,7 +234,8 @@ class StoredRoles:
         if not fits:
             raise DataError(
                 f"the roles of its columns ({_listed(columns)}) cannot be told from the dataset's "
-                f"({_listed(example.dataset_row)}). Choose them with input_keys= and output_keys=."
+                f"({_listed(example.dataset_row)}). "
+                + mention("Choose them with {input_keys} and {output_keys}.")
             )
         return options
 

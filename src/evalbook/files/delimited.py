@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from evalbook.files.options import SourceOptions
+from evalbook.errors import mention
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import (
     MAX_EXAMPLE_CHARACTERS,
     MAX_VALUES,
@@ -27,7 +28,7 @@ _SEP_LINE = re.compile(r'("?)sep=([^"\r\n])\1\2*\s*', re.IGNORECASE)
 _field_limit = threading.Lock()
 
 
-def delimited_rows(path: Path, options: SourceOptions) -> Rows:
+def delimited_rows(path: Path, options: FileOptions) -> Rows:
     with contextlib.closing(read_lines(path, options.encoding)) as file:
         first = next(file, "")
         stated = _SEP_LINE.fullmatch(first)
@@ -78,9 +79,9 @@ def _explain(error: csv.Error) -> str:
         )
     if "end of data" in str(error):
         return "a quote is never closed. Close it, or check whether the file was cut short."
-    return (
+    return mention(
         "text follows a closing quote. Put the whole cell in double quotes, and double the "
-        "quotes inside it. If the separator was mistaken, name it with delimiter=."
+        "quotes inside it. If the separator was mistaken, name it with {delimiter}."
     )
 
 
@@ -112,7 +113,7 @@ class _Fit(NamedTuple):
     earliness: int = 0
 
 
-def _choose(text: Iterator[str], usual: str, options: SourceOptions) -> str:
+def _choose(text: Iterator[str], usual: str, options: FileOptions) -> str:
     fits: dict[str, _Fit] = {}
     heads: dict[str, Head] = {}
     for delimiter in _DELIMITERS:
@@ -134,7 +135,8 @@ def _choose(text: Iterator[str], usual: str, options: SourceOptions) -> str:
         rivals.append(usual)
     if len(rivals) > 1:
         raise Unreadable(
-            f"the separator could be {' or '.join(map(repr, rivals))}. Name it with delimiter=."
+            f"the separator could be {' or '.join(map(repr, rivals))}. "
+            + mention("Name it with {delimiter}.")
         )
     return rivals[0]
 

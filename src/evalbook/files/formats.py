@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalbook.errors import UsageError
+from evalbook.errors import UsageError, mention
 from evalbook.files.frames import frame_rows, is_frame
-from evalbook.files.options import SourceOptions
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import Rows, Unreadable
 
 
@@ -40,7 +40,7 @@ _FORMATS = {
 SUFFIXES = tuple(_FORMATS)
 
 
-def open_rows(source: Any, options: SourceOptions) -> tuple[Rows, Format | None, bool]:
+def open_rows(source: Any, options: FileOptions) -> tuple[Rows, Format | None, bool]:
     """Any source's rows, its format if it is a file, and whether all rows have the same columns."""
     if isinstance(source, str | os.PathLike):
         path = read_path(source)
@@ -64,18 +64,18 @@ def read_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
-def format_of(path: Path, options: SourceOptions) -> Format:
+def format_of(path: Path, options: FileOptions) -> Format:
     found = _FORMATS.get(path.suffix.lower(), DELIMITED if options.delimiter else None)
     if found is None:
         raise Unreadable(
-            f"the format is not known. Use one of {', '.join(SUFFIXES)}, or give the separator "
-            "of a text table with delimiter=."
+            f"the format is not known. Use one of {', '.join(SUFFIXES)}, "
+            + mention("or give the separator of a text table with {delimiter}.")
         )
     options.allow_only(found.options, f"a {path.suffix or 'text'} file")
     return found
 
 
-def file_rows(path: Path, format: Format, options: SourceOptions) -> Rows:
+def file_rows(path: Path, format: Format, options: FileOptions) -> Rows:
     module = importlib.import_module(f"evalbook.files.{format.module}")
     try:
         yield from getattr(module, format.reader)(path, options)

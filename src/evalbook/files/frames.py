@@ -7,7 +7,7 @@ from typing import Any
 
 from evalbook.errors import require_extra
 from evalbook.files.json_files import PARQUET_JSON_MARK, decode_cell
-from evalbook.files.options import SourceOptions
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import Rows, Unreadable, first_repeated, quoted
 
 _BATCH_ROWS = 500
@@ -40,7 +40,7 @@ def frame_rows(source: Any) -> Iterator[dict[str, Any]]:
     return rows
 
 
-def parquet_rows(path: Path, options: SourceOptions) -> Rows:
+def parquet_rows(path: Path, options: FileOptions) -> Rows:
     require_extra("parquet", "Reading Parquet", "pyarrow")
     import pyarrow
     import pyarrow.parquet

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evalbook.errors import DataError, suggest
-from evalbook.files.options import SourceOptions
+from evalbook.errors import DataError, mention, suggest
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import (
     MAX_VALUES,
     TOO_DEEP,
@@ -56,7 +56,7 @@ _STRICT = json.JSONDecoder(object_pairs_hook=_without_repeats)
 _JSON_FAULTS = (ValueError, RecursionError, Unreadable)
 
 
-def json_line_rows(path: Path, options: SourceOptions) -> Rows:
+def json_line_rows(path: Path, options: FileOptions) -> Rows:
     with contextlib.closing(read_lines(path, options.encoding)) as lines:
         first = True
         for number, line in enumerate(lines, 1):
@@ -74,7 +74,7 @@ def json_line_rows(path: Path, options: SourceOptions) -> Rows:
             yield f"line {number}", row
 
 
-def json_rows(path: Path, options: SourceOptions) -> Rows:
+def json_rows(path: Path, options: FileOptions) -> Rows:
     return _rows(_Document(path, options), options.records_key, wrapped=True)
 
 
@@ -83,12 +83,12 @@ def only_object(path: Path, encoding: str | None) -> dict[str, Json] | None:
     with contextlib.closing(read_lines(path, encoding, limit=None)) as lines:
         if not next(filter(None, map(str.strip, lines)), "").startswith("{"):
             return None
-    document = _Document(path, SourceOptions(encoding=encoding))
+    document = _Document(path, FileOptions(encoding=encoding))
     value, end = document.decode(document.skip(_SPACE, 0), _LENIENT)
     return value if document.skip(_SPACE, end) == len(document.text) else None
 
 
-def json_values(path: Path, options: SourceOptions) -> Rows:
+def json_values(path: Path, options: FileOptions) -> Rows:
     """A file's objects: one, those of a list, or one on each line, whatever its suffix."""
     with contextlib.closing(read_lines(path, options.encoding)) as lines:
         first = next(filter(None, map(str.strip, lines)), "")
@@ -101,7 +101,10 @@ def key_of_rows(document: Json, records_key: str | None) -> str | None:
     """The key that holds the rows, or `None` when the document is the list or a single row."""
     if not isinstance(document, dict):
         if records_key is not None:
-            raise Unreadable(f"there is no key {records_key!r} at the top. Leave out records_key=.")
+            raise Unreadable(
+                f"there is no key {records_key!r} at the top. "
+                + mention("Leave out {records_key}.")
+            )
         return None
     lists = [key for key, value in document.items() if isinstance(value, list)]
     if records_key is not None:
@@ -114,7 +117,7 @@ def key_of_rows(document: Json, records_key: str | None) -> str | None:
     if len(tables) > 1:
         raise Unreadable(
             f"there are several lists of rows ({', '.join(map(repr, tables))}). "
-            "Choose one with records_key=."
+            + mention("Choose one with {records_key}.")
         )
     if tables:
         return str(tables[0])
@@ -143,15 +146,15 @@ def decode_cell(column: str, cell: Any) -> Json:
         return _decode_value(cell) if cell.strip() else None
     except _JSON_FAULTS as error:
         raise Unreadable(
-            f"in column {quoted(column)}, {_explain(error)} To keep the column as text, leave it "
-            "out of json_keys=."
+            f"in column {quoted(column)}, {_explain(error)} "
+            + mention("To keep the column as text, leave it out of {json_keys}.")
         ) from None
 
 
 class _Document:
     """A file's text, decoded value by value so that each row's line is known."""
 
-    def __init__(self, path: Path, options: SourceOptions) -> None:
+    def __init__(self, path: Path, options: FileOptions) -> None:
         # JSON has line ends only between values, so they can be made alike.
         self.text = read_text(path, options.encoding).replace("\r\n", "\n").replace("\r", "\n")
         self._counted_to, self._line = 0, 1
@@ -246,10 +249,9 @@ def _explain(error: Exception) -> str:
     else:
         where = quoted(rest) if rest else "the end"
         may_be_cut = not rest or error.msg.startswith("Unterminated")
-        cause = (
-            f"{error.msg.removesuffix(' at').lower()} at {where}. Check the quotes, commas and "
-            f"brackets{', and whether the file was cut off' * may_be_cut}."
-        )
+        cause = f"{error.msg.removesuffix(' at').lower()} at {where}. "
+        cause += "Check the quotes, commas and brackets"
+        cause += ", and whether the file was cut off." if may_be_cut else "."
     return f"this is not valid JSON: {cause}"
 
 

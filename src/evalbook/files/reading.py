@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from evalbook.errors import DataError, suggest
+from evalbook.errors import DataError, mention, message_of, suggest
 from evalbook.values import MAX_DEPTH
 
 MAX_EXAMPLE_CHARACTERS = 32_000_000
@@ -34,13 +34,18 @@ class Unreadable(DataError):
         self.place = place
 
 
+def at(place: str, error: DataError) -> Unreadable:
+    return Unreadable(message_of(error), place)
+
+
 @contextmanager
 def faults_of(origin: str) -> Iterator[None]:
     """Puts the source's name and the place before each problem."""
     try:
         yield
     except Unreadable as error:
-        raise DataError(f"{', '.join(filter(None, [origin, error.place]))}: {error}") from None
+        where = f"{origin}, {error.place}" if error.place else origin
+        raise DataError(f"{where}: " + message_of(error)) from None
     except MemoryError:
         raise DataError(
             f"{origin}: it does not fit in memory. Shorten its longest rows, or save it as CSV or "
@@ -80,6 +85,11 @@ def quoted(text: object, width: int = 60) -> str:
     return shown if len(shown) <= width else f"{shown[: width - 1]}…"
 
 
+def as_in_more(count: int) -> str:
+    """Follows the first of `count` cases."""
+    return f", as in {count - 1:,} more" if count > 1 else ""
+
+
 def read_lines(
     path: Path, encoding: str | None, limit: int | None = MAX_LINE_CHARACTERS
 ) -> Generator[str, None, None]:
@@ -109,8 +119,8 @@ def _decoding(encoding: str | None, lines_read: Callable[[], int]) -> Iterator[N
         if isinstance(error, UnicodeDecodeError):
             number += error.object.count(b"\n", 0, error.start)  # Decoding runs ahead.
         raise Unreadable(
-            f"the text is not {encoding or 'UTF-8'}. Save the file as UTF-8, or name its encoding "
-            "with encoding=, such as 'cp1252' or 'utf-16'.",
+            f"the text is not {encoding or 'UTF-8'}. Save the file as UTF-8, or "
+            + mention("name its encoding with {encoding}, such as 'cp1252' or 'utf-16'."),
             f"line {number}",
         ) from None
 

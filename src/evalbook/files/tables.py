@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from evalbook.files.options import SourceOptions
+from evalbook.errors import mention, option
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import Rows, Unreadable, first_repeated, fold, log, quoted
 
 HEAD_LINES = 30
@@ -15,7 +16,7 @@ _NAMES_WITH_A_ROLE = ("id", "input")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _SENTENCE = re.compile(r"\S+\s+\S+\s.*[?.]|(\S+\s+){7}.*", re.DOTALL)
 
-_NO_HEADER = "If the file has no header, name its columns with columns=."
+_NO_HEADER = mention("If the file has no header, name its columns with {columns}.")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _UNNAMED_INDEX = "column 1"
 
@@ -71,7 +72,7 @@ class Head:
         )
 
 
-def find_header(lines: Sequence[Line], options: SourceOptions) -> Head:
+def find_header(lines: Sequence[Line], options: FileOptions) -> Head:
     """The first line, unless what stands above a later one can only be a title."""
     wanted = set(map(fold, (*options.keys, *_NAMES_WITH_A_ROLE)))
     fullest = 0
@@ -89,7 +90,7 @@ def find_header(lines: Sequence[Line], options: SourceOptions) -> Head:
     return Head([], lines[0], lines[1:], recognised=False)
 
 
-def table_rows(lines: Iterator[Line], options: SourceOptions, origin: str, unit: str) -> Rows:
+def table_rows(lines: Iterator[Line], options: FileOptions, origin: str, unit: str) -> Rows:
     """`unit` is what a place is counted in, such as `line`."""
     first = list(itertools.islice(lines, HEAD_LINES))
     if not first:
@@ -129,7 +130,9 @@ def table_rows(lines: Iterator[Line], options: SourceOptions, origin: str, unit:
 def _given_names(columns: Sequence[str], first: Sequence[Line], unit: str) -> list[str]:
     if list(map(fold, filter(None, first[0].texts))) == list(map(fold, columns)):
         raise Unreadable(
-            "this is a header already, and columns= would make it an example. Leave that out.",
+            mention(
+                "this is a header already, and {columns} would make it an example. Leave that out."
+            ),
             f"{unit} {first[0].number}",
         )
     spare = min(len(line.cells) for line in first) - len(columns)
@@ -142,21 +145,22 @@ def _read_names(head: Head, unit: str) -> list[str]:
     names = head.header.texts[: head.header.filled[-1] + 1]
     if any("\0" in name for name in names):
         raise Unreadable(
-            "the header has NUL characters. If the file is text, name its encoding with "
-            "encoding=, such as 'utf-16-le'.",
+            "the header has NUL characters. If the file is text, "
+            + mention("name its encoding with {encoding}, such as 'utf-16-le'."),
             place,
         )
     if head.looks_like_data:
         raise Unreadable(
-            f"this looks like an example and not a header ({quoted(names[0])}). {_NO_HEADER} "
-            "If this is the header, name a column of it with input_keys=.",
+            f"this looks like an example and not a header ({quoted(names[0])}). "
+            + _NO_HEADER
+            + mention(" If this is the header, name a column of it with {input_keys}."),
             place,
         )
     if not names[0] and any(line.filled[0] == 0 for line in head.body):
         names[0] = _UNNAMED_INDEX
     if repeated := first_repeated(list(filter(None, names))):
         raise Unreadable(
-            f"the column {quoted(repeated)} is repeated. Rename one. {_NO_HEADER}", place
+            f"the column {quoted(repeated)} is repeated. Rename one. " + _NO_HEADER, place
         )
     return names
 
@@ -164,11 +168,11 @@ def _read_names(head: Head, unit: str) -> list[str]:
 def _refuse(
     line: Line, names: list[str], unnamed: list[int], place: str, *, named_by_caller: bool
 ) -> NoReturn:
-    counts = f"{'columns=' if named_by_caller else 'the header'} has {len(names)}"
-    counts = f"{counts} columns and this row has {len(line.cells)}"
+    header = option("columns") if named_by_caller else "the header"
+    counts = header + f" has {len(names)} columns and this row has {len(line.cells)}"
     if not unnamed:
         raise Unreadable(
-            f"{counts}: after {quoted(line.cells[-1])}, column {quoted(names[len(line.cells)])} "
+            counts + f": after {quoted(line.cells[-1])}, column {quoted(names[len(line.cells)])} "
             "is missing. Add separators for empty cells, put a cell that has a line break in "
             "double quotes, and remove notes and code fences.",
             place,
@@ -176,14 +180,15 @@ def _refuse(
     for name, text in zip(names, line.texts, strict=False):
         if name and text.count("{") + text.count("[") > text.count("}") + text.count("]"):
             raise Unreadable(
-                f"{counts}. Column {quoted(name)} seems to hold bare JSON: put the cell in double "
-                "quotes, and double the quotes inside it.",
+                counts + f". Column {quoted(name)} seems to hold bare JSON: put the cell in "
+                "double quotes, and double the quotes inside it.",
                 place,
             )
     raise Unreadable(
         f"column {unnamed[0] + 1} has a value ({quoted(line.cells[unnamed[0]])}) but no name. "
-        f"Name it in {'columns=' if named_by_caller else 'a header of one row'}, or put a cell "
-        "that holds the separator in double quotes.",
+        "Name it in "
+        + (header if named_by_caller else "a header of one row")
+        + ", or put a cell that holds the separator in double quotes.",
         place,
     )
 

@@ -15,8 +15,8 @@ from xml.parsers import expat
 
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from evalbook.errors import EvalbookError, suggest
-from evalbook.files.options import SourceOptions
+from evalbook.errors import EvalbookError, mention, suggest
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import Rows, Unreadable, find_column, log
 from evalbook.files.tables import HEAD_LINES, Line, find_header, table_rows
 
@@ -155,7 +155,7 @@ def _column_number(letters: str) -> int:
     return number
 
 
-def workbook_rows(path: Path, options: SourceOptions) -> Rows:
+def workbook_rows(path: Path, options: FileOptions) -> Rows:
     with path.open("rb") as file, _damage_explained(), zipfile.ZipFile(file) as archive:
         limit = min(MAX_UNPACKED_BYTES, MAX_SMALL_UNPACKED_BYTES + MAX_GROWTH * path.stat().st_size)
         if sum(part.file_size for part in archive.infolist()) > limit:
@@ -208,7 +208,7 @@ class _Book:
             return name
         raise Unreadable(f"there is no sheet {wanted!r}. {suggest(wanted, names)}")
 
-    def choose(self, options: SourceOptions, path: Path) -> str:
+    def choose(self, options: FileOptions, path: Path) -> str:
         """The only sheet with content, else with the caller's columns, else with a table."""
         visible = [each.name for each in self._sheets if each.visible == SheetVisibleEnum.Visible]
         names = [name for name in visible if self.survey(name).height] or visible[:1]
@@ -224,7 +224,8 @@ class _Book:
         ]
         if len(tables) != 1:
             raise Unreadable(
-                f"there are several sheets ({', '.join(map(repr, names))}). Choose one with sheet=."
+                f"there are several sheets ({', '.join(map(repr, names))}). "
+                + mention("Choose one with {sheet}.")
             )
         log.warning(f"{path}: of several sheets, {tables[0]!r} was read. Pass sheet= to choose.")
         return tables[0]

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from evalbook.files.json_files import key_of_rows
-from evalbook.files.options import SourceOptions
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import TOO_DEEP, Rows, Unreadable, quoted, read_text
 from evalbook.values import MAX_DEPTH, Json
 
@@ -31,7 +31,7 @@ _TEXT_TAG = "tag:yaml.org,2002:str"
 _JSON_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map)")
 
 
-def yaml_rows(path: Path, options: SourceOptions) -> Rows:
+def yaml_rows(path: Path, options: FileOptions) -> Rows:
     builder = _Builder(read_text(path, options.encoding))
     documents = [document for document in builder.documents() if document is not None]
     for document in documents:

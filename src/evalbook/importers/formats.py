@@ -10,8 +10,10 @@ from typing import Any
 
 from evalbook.datasets.examples import example_of
 from evalbook.datasets.ids import IdCounter
+from evalbook.errors import mention
 from evalbook.files.formats import SUFFIXES, open_rows, read_path
 from evalbook.files.json_files import only_object
+from evalbook.files.options import ResultOptions
 from evalbook.files.reading import Unreadable, log, read_text
 from evalbook.importers import inspect_logs, lm_eval, promptfoo
 from evalbook.importers.runs import (
@@ -19,7 +21,6 @@ from evalbook.importers.runs import (
     ImportedCall,
     ImportedRun,
     ImportedRuns,
-    ResultOptions,
     no_such_system,
 )
 from evalbook.importers.tables import exported_runs, is_export, plain_rows, table_runs
@@ -58,12 +59,12 @@ def _runs(source: Any, options: ResultOptions, about: About) -> ImportedRuns:
         return
     if path and path.suffix.lower() == ".eval":
         raise Unreadable(f"there is no such file. The current folder is {Path.cwd()}.")
-    if path and path.suffix.lower() not in SUFFIXES and not options.file.delimiter:
+    if path and path.suffix.lower() not in SUFFIXES and not options.delimiter:
         raise Unreadable(
             f"the format is not known. Results are read from .eval, {', '.join(SUFFIXES)}, or "
-            "from a text table whose separator is given with delimiter=."
+            + mention("from a text table whose separator is given with {delimiter}.")
         )
-    raw, _, tabular = open_rows(source, options.for_rows)
+    raw, _, tabular = open_rows(source, options)
     with closing(raw):
         head = list(itertools.islice(raw, 1))
         if head and isinstance(head[0][1], Trace):
@@ -81,7 +82,7 @@ def _runs(source: Any, options: ResultOptions, about: About) -> ImportedRuns:
         elif path and lm_eval.is_harness_row(first[1]):
             options.refuse_columns("samples of lm-evaluation-harness")
             yield from lm_eval.harness_runs(
-                lambda: plain_rows(open_rows(path, options.file)[0]), path, about
+                lambda: plain_rows(open_rows(path, options)[0]), path, about
             )
         else:
             yield from table_runs(rows, options, about, tabular=tabular)
@@ -92,16 +93,16 @@ def _whole_log(path: Path, options: ResultOptions, about: About) -> ImportedRuns
 
     def refuse_options(source: str, *allowed: str) -> None:
         options.refuse_columns(source)
-        options.file.allow_only(allowed, source)
+        options.allow_only(allowed, source)
 
     if path.suffix.lower() == ".eval":
         refuse_options("a log of Inspect")
         return inspect_logs.eval_log_runs(path, about)
-    if path.suffix.lower() != ".json" or options.file.records_key:
+    if path.suffix.lower() != ".json" or options.records_key:
         return None
     try:
-        _require_small(path, options.file.encoding)
-        document = only_object(path, options.file.encoding) or {}
+        _require_small(path, options.encoding)
+        document = only_object(path, options.encoding) or {}
     except OSError as error:
         raise Unreadable(f"it cannot be read: {error.strerror or error}.") from None
     if inspect_logs.is_inspect_log(document):

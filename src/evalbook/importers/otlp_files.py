@@ -8,7 +8,7 @@ from pathlib import Path
 from evalbook.errors import DataError, require_extra
 from evalbook.files.formats import read_path
 from evalbook.files.json_files import json_values
-from evalbook.files.options import SourceOptions
+from evalbook.files.options import FileOptions
 from evalbook.files.reading import Unreadable, faults_of, log
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.otlp import MAX_SPANS, MAX_VALUES, Sent, from_json, read_spans
@@ -27,7 +27,7 @@ def spans_in_file(
     file: str | os.PathLike[str], project: str | None, encoding: str | None
 ) -> Iterator[list[SpanRow]]:
     """Those of each request in turn. One invalid span is an error."""
-    path, options = read_path(file), SourceOptions(encoding=encoding)
+    path, options = read_path(file), FileOptions(encoding=encoding)
     is_protobuf, has_spans, has_warned = path.suffix.lower() in _PROTOBUF, False, False
     if is_protobuf:
         options.allow_only((), "a protobuf file")
@@ -54,7 +54,7 @@ def spans_in_file(
             raise Unreadable("there are no spans.")
 
 
-def _json(path: Path, options: SourceOptions) -> Iterator[tuple[str, Sent]]:
+def _json(path: Path, options: FileOptions) -> Iterator[tuple[str, Sent]]:
     with closing(json_values(path, options)) as requests:
         for place, request in requests:
             if not (isinstance(request, dict) and list(request) in _OTHER_SIGNALS):

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, Unreadable, log, quoted
+from evalbook.errors import mention
+from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, Unreadable, as_in_more, log, quoted
 from evalbook.importers.runs import ImportedCall, ImportedRun, ImportedScore, SeveralSystems
 from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.rows.results import SpanRow
@@ -123,9 +124,9 @@ class RunSpool:
             (place,) = self._first("SELECT place FROM runs WHERE copy > 1")
             taken = "separate examples" if dataset is None else "runs of the examples that have it"
             log.warning(
-                f"{origin}, {place}: the input is repeated{_more(copies)}, and there is no id. "
-                f"These rows count as {taken}. If they are repetitions, give them one id or name "
-                "a column with repetition_key=, or intervals may be too narrow."
+                f"{origin}, {place}: the input is repeated{as_in_more(copies)}, and there is no "
+                f"id. These rows count as {taken}. If they are repetitions, give them one id or "
+                "name a column with repetition_key=, or intervals may be too narrow."
             )
 
     def examples(self) -> Iterator[ExampleRow]:
@@ -158,8 +159,8 @@ class RunSpool:
             query = "SELECT place FROM runs WHERE id = ? AND pairing != ? ORDER BY n"
             raise Unreadable(
                 f"it is a repetition of {earlier} (id {quoted(found[0])}), but has another input "
-                "or expected value. Give it an id of its own, or choose the columns with id_key= "
-                "and input_keys=.",
+                "or expected value. Give it an id of its own, "
+                + mention("or choose the columns with {id_key} and {input_keys}."),
                 self._first(query, found[0], pairing)[0],
             )
 
@@ -176,8 +177,8 @@ class RunSpool:
         if count:
             what = "this input" if is_derived else f"the id {quoted(id)} or this input"
             raise Unreadable(
-                f"the dataset has no example with {what}{_more(count)}. Remove such rows, or "
-                "name the columns to match by with id_key= or input_keys=.",
+                f"the dataset has no example with {what}{as_in_more(count)}. Remove such rows, or "
+                + mention("name the columns to match by with {id_key} or {input_keys}."),
                 place,
             )
         count, place, _ = self._first(
@@ -187,7 +188,7 @@ class RunSpool:
         if count:
             log.warning(
                 f"{origin}, {place}: the dataset's example of this id has another input"
-                f"{_more(count)}. Check that the ids mean the same in both."
+                f"{as_in_more(count)}. Check that the ids mean the same in both."
             )
 
     def _number_repetitions(self) -> None:
@@ -226,7 +227,3 @@ def _loose(input: Json) -> str | None:
 
 def _as_cell(value: Json) -> str:
     return value.replace("\r\n", "\n").strip() if isinstance(value, str) else canonical(value)
-
-
-def _more(count: int) -> str:
-    return f", as in {count - 1:,} more" * (count > 1)

@@ -15,7 +15,8 @@ from evalbook.api.client import Client, store_of
 from evalbook.api.transfer import counting
 from evalbook.attachments import Attachment, attachments_in
 from evalbook.binding.evaluator import read_metric_name
-from evalbook.errors import EvalbookError, UsageError, no_room, suggest
+from evalbook.errors import EvalbookError, UsageError, no_room, option, suggest
+from evalbook.files.options import ResultOptions
 from evalbook.files.reading import faults_of, find_column, log
 from evalbook.importers.formats import read_runs
 from evalbook.importers.runs import (
@@ -24,7 +25,6 @@ from evalbook.importers.runs import (
     ImportedMetric,
     ImportedRun,
     ImportedScore,
-    ResultOptions,
 )
 from evalbook.importers.spool import PlacedRun, RunSpool
 from evalbook.records import ExperimentStatus
@@ -56,7 +56,6 @@ class Details:
     description: str | None = None
     params: dict[str, Json] = field(default_factory=dict)
     metadata: dict[str, Json] = field(default_factory=dict)
-    minimize: Collection[str] = ()
 
 
 def store_import(
@@ -77,7 +76,7 @@ def store_import(
         about = _read(spool, source, options, store, selection, held)
         if about.planned_runs > spool.run_count:  # The gap explains why the means differ.
             about.disputes.clear()
-        evaluators = _evaluators(spool, about, details)
+        evaluators = _evaluators(spool, about, options.minimize or ())
         if selection is None:
             earlier = {row.id for row in store.datasets()}
             version = store.put_version(VersionDraft(None), spool.examples())
@@ -124,14 +123,16 @@ def _read(
     return about
 
 
-def _evaluators(spool: RunSpool, about: About, details: Details) -> dict[str, EvaluatorRecord]:
+def _evaluators(
+    spool: RunSpool, about: About, minimize: Collection[str]
+) -> dict[str, EvaluatorRecord]:
     scales = about.metrics | {
         name: ImportedMetric() for name in spool.metrics if name not in about.metrics
     }
-    for name in (find_column(each, scales) or each for each in details.minimize):
+    for name in (find_column(each, scales) or each for each in minimize):
         if name not in scales:
             raise UsageError(
-                f"minimize= names {name!r}, which is no score. {suggest(name, scales)}"
+                option("minimize") + f" names {name!r}, which is no score. {suggest(name, scales)}"
             )
         scales[name] = replace(scales[name], direction="minimize")
     return {

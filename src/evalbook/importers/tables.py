@@ -8,9 +8,10 @@ from typing import Any
 
 from evalbook.datasets.ids import read_id
 from evalbook.datasets.roles import Role
-from evalbook.errors import DataError, suggest
+from evalbook.errors import DataError, mention, suggest
 from evalbook.files.json_files import EXAMPLE_FIELDS, JSON_CELLS, decode_cell, read_csv_export
-from evalbook.files.reading import Unreadable, find_column, fold, log, quoted, require_column
+from evalbook.files.options import EXPECTED_IN_RESULTS, ResultOptions
+from evalbook.files.reading import Unreadable, at, find_column, fold, log, quoted, require_column
 from evalbook.importers.runs import (
     About,
     ImportedCall,
@@ -19,7 +20,6 @@ from evalbook.importers.runs import (
     ImportedRuns,
     ImportedScore,
     Numbers,
-    ResultOptions,
     read_error,
     read_repetition,
     text_of,
@@ -28,7 +28,6 @@ from evalbook.rows.clock import from_datetime
 from evalbook.values import Converter, Json, from_inlined
 
 _QUESTIONS = ("question", "query", "instruction", "problem", "prompt")
-_EXPECTED = ("expected", "reference", "ideal", "target", "ground_truth", "expected_output")
 _SCORES = ("score", "correct", "is_correct", "pass", "passed", "success", "reward", "accuracy")
 _SYSTEMS = ("model", "system", "provider", "variant")
 # These differ between two files of the same examples, so an input that held them would not pair.
@@ -84,7 +83,7 @@ def choose_columns(names: Sequence[str], options: ResultOptions) -> Columns:
     """A row of JSON may lack a column that the caller named, unless that identifies it."""
     for key in (*(options.input_keys or ()), *filter(None, [options.id_key])):
         require_column(key, names)
-    named = set(options.keys) - set(options.file.json_keys or ())
+    named = set(options.keys) - set(options.json_keys or ())
     free = [name for name in names if name not in named]
 
     def take(given: object, *usual: str) -> str | None:
@@ -114,7 +113,9 @@ def choose_columns(names: Sequence[str], options: ResultOptions) -> Columns:
     if keys is None and isinstance(known, dict) and known and known.keys() <= set(free):
         keys, free = tuple(known), [name for name in free if name not in known]
     whole = take(keys, "input")
-    expected = Role(take(options.expected_keys, *_EXPECTED), present(options.expected_keys))
+    expected = Role(
+        take(options.expected_keys, *EXPECTED_IN_RESULTS), present(options.expected_keys)
+    )
     metadata = take(options.metadata_keys, "metadata")
     if keys is None and not whole and (question := take(None, *_QUESTIONS)):
         keys = (question,)
@@ -158,7 +159,7 @@ def plain_rows(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, dict[str,
             }
             yield place, read_csv_export(cells) if JSON_CELLS in cells else cells
         except DataError as error:
-            raise Unreadable(str(error), place) from None
+            raise at(place, error) from None
 
 
 def table_runs(
@@ -173,10 +174,8 @@ def table_runs(
     outputs: list[str | None] = []
 
     @functools.lru_cache(_MAX_LAYOUTS_KEPT)
-    def layout(own: tuple[str, ...]) -> tuple[list[str], Columns]:
-        # A column that the caller named takes the caller's spelling.
-        spelling = {find_column(key, own): key for key in (*options.wanted_metrics, *options.keys)}
-        names = [name if name in options.keys else spelling.get(name, name) for name in own]
+    def layout(own: tuple[str, ...]) -> tuple[Sequence[str], Columns]:
+        names = options.respelt(own, options.wanted_metrics)
         columns, is_first = choose_columns(names, options), not seen
         seen.update(dict.fromkeys(names))
         outputs.extend({columns.output} - {None, *outputs})
@@ -193,11 +192,11 @@ def table_runs(
             row = _beside_examples(row, options) if "dataset_row" in row else row
             names, columns = layout(tuple(row))
             row = dict(zip(names, row.values(), strict=True))
-            for key in options.file.json_keys or ():
+            for key in options.json_keys or ():
                 row[key] = decode_cell(key, row.get(key))
             yield _run(place, row, columns, numbers)
         except DataError as error:
-            raise Unreadable(str(error), place) from None
+            raise at(place, error) from None
     if not tabular:
         _require_columns(seen, bool(outputs), options, about)
 
@@ -233,8 +232,8 @@ def _run(place: str, row: dict[str, Json], columns: Columns, numbers: Numbers) -
                 run.scores.append(score)
     elif step.error.replace(".", "", 1).isdecimal() and "." in step.error[:-2]:
         raise DataError(
-            f"column {columns.error!r} holds a number, and is read as the run's error. Name it in "
-            "score_keys= or metadata_keys=."
+            f"column {columns.error!r} holds a number, and is read as the run's error. "
+            + mention("Name it in {score_keys} or {metadata_keys}.")
         )
     return run
 
@@ -248,7 +247,8 @@ def _require_example(run: ImportedRun, row: dict[str, Json], columns: Columns) -
     if not run.example_id and all(row[name] in (None, "") for name in columns.input.columns):
         raise DataError(
             "it has neither an id nor an input, so its example is not known. Fill one in, name its "
-            "column with id_key= or input_keys=, or remove the row if it holds totals or notes."
+            + mention("column with {id_key} or {input_keys}, ")
+            + "or remove the row if it holds totals or notes."
         )
 
 
@@ -258,8 +258,8 @@ def _beside_examples(row: dict[str, Json], options: ResultOptions) -> dict[str, 
         return row
     if options.output_key in (None, "output"):
         raise DataError(
-            "this is a dataset's export, whose column 'output' holds the expected values. Add a "
-            "column of outputs, and name it with output_key=."
+            "this is a dataset's export, whose column 'output' holds the expected values. "
+            + mention("Add a column of outputs, and name it with {output_key}.")
         )
     left_out = ("output", "dataset_row", "splits", JSON_CELLS)
     return {name: row[name] for name in row if name not in left_out} | {"expected": row["output"]}
@@ -279,8 +279,11 @@ def _require_columns(
         return
     if options.evaluators or not about.metrics:
         raise Unreadable(
-            "there is no column 'output'. Name the column of outputs with output_key=, and those "
-            f"of scores with score_keys=. {suggest('output', seen)}"
+            mention(
+                "there is no column 'output'. Name the column of outputs with {output_key}, and "
+                "those of scores with {score_keys}. "
+            )
+            + suggest("output", seen)
         )
     log.warning(f"{about.origin} has no column 'output', so its runs have scores alone.")
 
@@ -323,7 +326,7 @@ def exported_runs(
             run.scores += filter(None, added)
             yield run
         except DataError as error:
-            raise Unreadable(str(error), place) from None
+            raise at(place, error) from None
 
 
 def _exported_run(place: str, row: dict[str, Json], numbers: Numbers) -> ImportedRun:
