@@ -120,6 +120,12 @@ def test_yaml_has_only_jsons_types():
     assert read(save("a.yaml", text)) == [first, first | {"d": 2}]
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.yaml"])
+def test_a_value_may_nest_as_deep_as_the_limit(name):
+    rows = [{"q": json.loads("[" * 199 + "]" * 199)}]
+    assert read(save(name, json.dumps({"tests": rows}))) == rows
+
+
 def test_a_workbooks_cells_are_read_as_they_show():
     rows = [list("abcdef"), [4, 0.5, True, datetime.date(2024, 1, 2), "#N/A", None]]
     (row,) = read(save("a.xlsx", {"S": rows}))
@@ -159,11 +165,21 @@ REFUSED = [
     ("a.jsonl", JSONL + '{"a": 1,}\n', {}, "line 3, column .*comma"),
     ("a.jsonl", '{"a": 1, "a": 2}', {}, "line 1: the key 'a' is repeated"),
     ("a.jsonl", '{"a": ' + "[" * 100_000, {}, "200 levels"),
-    ("a.json", '[\n{"id": 1, "q": 1},\n{"id": 1, "q": 1}]', {}, "line 3, record 2: the id"),
+    ("a.json", '[\n{"id": 1, "q": 1},\n{"id": 1, "q": 1}]', {}, "record 2: the id"),
+    ("a.json", '{"id": 1}\r\r{"id": 1}', {}, "line 3: the id"),
+    ("a.json", '[{"id": 7, "a": 1, "a": 2}]', {}, "key 'a' is repeated.*starts with 'id': 7"),
+    ("a.json", '{"a": [{"q": 1}], "a": [{"q": 2}]}', {}, "key 'a' is repeated, in"),
+    ("a.json", '[{"q": 1},\n{"q": 2', {}, "line 2, column 8.*cut off"),
+    ("a.json", "[" * 100_000, {}, "nests more than 200"),
     ("a.json", '{"a": [{"q": 1}], "b": [{"q": 2}]}', {}, "records_key="),
     ("a.json", '{"question": {"0": "a", "1": "b"}}', {}, "no list of rows"),
     ("a.yaml", ALIASES, {}, "aliases expand"),
     ("a.yaml", "[" * 100_000, {}, "200 levels"),
+    ("a.yaml", "- " * 100_000, {}, "more than 200 levels"),
+    ("a.yaml", "- &a {q: *a}", {}, "line 1: the aliases"),
+    ("a.yaml", "- q: *bold*", {}, "not valid YAML.*starts with a symbol"),
+    ("a.yaml", "- q: {{name}}", {}, "line 1: a key must be text"),
+    ("a.yaml", "- id: 1\n- id: 1", {}, "line 2: the id"),
     ("a.yaml", "- a: 1\n  a: 2", {}, "line 2: the key 'a' is repeated"),
     ("a.yaml", "- a: !!python/name:len ''", {}, "has no JSON form"),
     ("a.xlsx", {"A": TABLE, "B": TABLE}, {}, "several sheets.*sheet="),

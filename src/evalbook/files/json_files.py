@@ -13,6 +13,7 @@ from typing import Any
 from evalbook.errors import DataError, mention, suggest
 from evalbook.files.options import FileOptions
 from evalbook.files.reading import (
+    MAX_LINE_CHARACTERS,
     MAX_VALUES,
     TOO_DEEP,
     TOO_MANY_VALUES,
@@ -25,9 +26,7 @@ from evalbook.files.reading import (
 )
 from evalbook.values import Json, has_more_values
 
-_SPACE = re.compile(r"\s*")
-_PUNCTUATION = re.compile(r"[\s,:]*")
-_LENIENT = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"\S")
 
 EXAMPLE_FIELDS = ("id", "input", "output", "metadata", "dataset_row", "splits")
 
@@ -46,7 +45,10 @@ def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     found = dict(pairs)
     if len(found) < len(pairs):
         key = first_repeated([key for key, _ in pairs])
-        raise Unreadable(f"the key {quoted(key)} is repeated. Remove or rename one.")
+        raise Unreadable(
+            f"the key {quoted(key)} is repeated, in the object that starts with "
+            f"{quoted(pairs[0][0])}: {quoted(pairs[0][1])}. Remove or rename one."
+        )
     return found
 
 
@@ -63,7 +65,7 @@ def json_line_rows(path: Path, options: FileOptions) -> Rows:
             if not line or line.isspace():
                 continue
             if first and (line.lstrip().startswith("[") or line.strip() == "{"):
-                yield from _rows(_Document(path, options), None, wrapped=False)
+                yield from json_rows(path, options, may_wrap=False)
                 return
             first = False
             try:
@@ -74,59 +76,70 @@ def json_line_rows(path: Path, options: FileOptions) -> Rows:
             yield f"line {number}", row
 
 
-def json_rows(path: Path, options: FileOptions) -> Rows:
-    return _rows(_Document(path, options), options.records_key, wrapped=True)
+def json_rows(path: Path, options: FileOptions, *, may_wrap: bool = True) -> Rows:
+    """The rows of each value in the file. Those of a list are known by their number in it."""
+    text = _read_document(path, options.encoding)
+    may_have_large_rows = has_more_values(text, MAX_VALUES)
+    for line, value, is_alone in _values(text):
+        rows = rows_in(value, options.records_key, may_wrap=may_wrap and is_alone)
+        for number, row in enumerate(rows, 1):
+            place = f"line {line}" if row is value else f"record {number}"
+            if may_have_large_rows and has_more_values(json.dumps(row), MAX_VALUES):
+                raise Unreadable(TOO_MANY_VALUES, place)
+            yield place, row
 
 
 def only_object(path: Path, encoding: str | None) -> dict[str, Json] | None:
-    """The file's content, if that is one object. A list or lines of objects are not decoded."""
-    with contextlib.closing(read_lines(path, encoding, limit=None)) as lines:
-        if not next(filter(None, map(str.strip, lines)), "").startswith("{"):
-            return None
-    document = _Document(path, FileOptions(encoding=encoding))
-    value, end = document.decode(document.skip(_SPACE, 0), _LENIENT)
-    return value if document.skip(_SPACE, end) == len(document.text) else None
+    """The file's content, if that is one object. Any fault is left for `json_rows` to explain."""
+    if not _first_line(path, encoding, None).startswith("{"):
+        return None
+    text = _read_document(path, encoding)
+    try:
+        document: dict[str, Json] = json.loads(text)
+    except _JSON_FAULTS:
+        return None
+    return document
 
 
 def json_values(path: Path, options: FileOptions) -> Rows:
     """A file's objects: one, those of a list, or one on each line, whatever its suffix."""
-    with contextlib.closing(read_lines(path, options.encoding)) as lines:
-        first = next(filter(None, map(str.strip, lines)), "")
-    if first.endswith("}"):
+    if _first_line(path, options.encoding, MAX_LINE_CHARACTERS).endswith("}"):
         return json_line_rows(path, options)
-    return _rows(_Document(path, options), None, wrapped=False)
+    return json_rows(path, options, may_wrap=False)
 
 
-def key_of_rows(document: Json, records_key: str | None) -> str | None:
-    """The key that holds the rows, or `None` when the document is the list or a single row."""
+def rows_in(document: Json, records_key: str | None, *, may_wrap: bool) -> list[Json]:
+    """A document is a list of rows, or one row. With `may_wrap`, it may hold them under a key."""
     if not isinstance(document, dict):
         if records_key is not None:
             raise Unreadable(
                 f"there is no key {records_key!r} at the top. "
                 + mention("Leave out {records_key}.")
             )
-        return None
-    lists = [key for key, value in document.items() if isinstance(value, list)]
+        return document if isinstance(document, list) else [document]
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if records_key is not None:
         if records_key not in lists:
             raise Unreadable(
                 f"there is no list under {records_key!r}. {suggest(records_key, lists)}"
             )
-        return records_key
-    tables = [key for key in lists if not document[key] or isinstance(document[key][0], dict)]
+        return lists[records_key]
+    if not may_wrap:
+        return [document]
+    tables = [key for key, rows in lists.items() if not rows or isinstance(rows[0], dict)]
     if len(tables) > 1:
         raise Unreadable(
             f"there are several lists of rows ({', '.join(map(repr, tables))}). "
             + mention("Choose one with {records_key}.")
         )
     if tables:
-        return str(tables[0])
+        return lists[tables[0]]
     if any(isinstance(value, list | dict) for value in document.values()):
         raise Unreadable(
             "there is no list of rows, at the top or under a key. Save a list with an object for "
             'each example, as pandas does with orient="records".'
         )
-    return None
+    return [document]
 
 
 def decode_typed(text: str) -> Json:
@@ -151,80 +164,38 @@ def decode_cell(column: str, cell: Any) -> Json:
         ) from None
 
 
-class _Document:
-    """A file's text, decoded value by value so that each row's line is known."""
+def _first_line(path: Path, encoding: str | None, limit: int | None) -> str:
+    with contextlib.closing(read_lines(path, encoding, limit)) as lines:
+        return next(filter(None, map(str.strip, lines)), "")
 
-    def __init__(self, path: Path, options: FileOptions) -> None:
-        # JSON has line ends only between values, so they can be made alike.
-        self.text = read_text(path, options.encoding).replace("\r\n", "\n").replace("\r", "\n")
-        self._counted_to, self._line = 0, 1
-        if has_more_values(self.text, limit := MAX_VALUES + len(self.text) // 20, "[{"):
-            raise Unreadable(
-                f"it holds more than {limit:,} lists and objects, too many to read at once. "
-                "Save it as JSON Lines, with an object on each line."
-            )
 
-    def skip(self, pattern: re.Pattern[str], position: int) -> int:
-        skipped = pattern.match(self.text, position)
-        return skipped.end() if skipped else position
+def _read_document(path: Path, encoding: str | None) -> str:
+    text = read_text(path, encoding)
+    if has_more_values(text, limit := MAX_VALUES + len(text) // 20, "[{"):
+        raise Unreadable(
+            f"it holds more than {limit:,} lists and objects, too many to read at once. "
+            "Save it as JSON Lines, with an object on each line."
+        )
+    return text
 
-    def place(self, position: int) -> str:
-        """Positions must not go back."""
-        self._line += self.text.count("\n", self._counted_to, position)
-        self._counted_to = position
-        return f"line {self._line}"
 
-    def decode(self, position: int, decoder: json.JSONDecoder) -> tuple[Json, int]:
+def _values(text: str) -> Iterator[tuple[int, Json, bool]]:
+    """Each of the values that follow one another: its line, itself, and whether it is alone."""
+    line, counted = 1, 0
+    first = found = _NOT_SPACE.search(text)
+    while found:
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
         try:
-            return decoder.raw_decode(self.text, position)
+            value, end = _STRICT.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
             raise Unreadable(
                 _explain(error), f"line {error.lineno}, column {error.colno}"
             ) from None
         except _JSON_FAULTS as error:
-            raise Unreadable(_explain(error), self.place(position)) from None
-
-    def row(self, position: int) -> tuple[Json, int]:
-        value, end = self.decode(position, _STRICT)
-        if end - position > MAX_VALUES and has_more_values(self.text[position:end], MAX_VALUES):
-            raise Unreadable(TOO_MANY_VALUES, self.place(position))
-        return value, end
-
-    def members(self, opening: int) -> Iterator[tuple[int, Json]]:
-        """The items of a valid list, or the keys and values in turn of a valid object."""
-        position = self.skip(_PUNCTUATION, opening + 1)
-        is_list = self.text[opening] == "["
-        while self.text[position] not in "]}":
-            value, end = self.row(position) if is_list else self.decode(position, _LENIENT)
-            yield position, value
-            position = self.skip(_PUNCTUATION, end)
-
-
-def _rows(document: _Document, records_key: str | None, *, wrapped: bool) -> Rows:
-    """With `wrapped`, a file's only object may hold the rows under a key."""
-    first = start = document.skip(_SPACE, 0)
-    while start < len(document.text):
-        value, end = document.decode(start, _LENIENT)
-        following = document.skip(_SPACE, end)
-        alone = start == first and following == len(document.text)
-        key = key_of_rows(value, records_key) if records_key or (wrapped and alone) else None
-        del value
-        if key is not None:
-            start = _position_of(key, document, start)
-        if document.text[start] == "[":
-            for number, (position, row) in enumerate(document.members(start), 1):
-                yield f"{document.place(position)}, record {number}", row
-        else:
-            yield document.place(start), document.row(start)[0]
-        start = following
-
-
-def _position_of(key: str, document: _Document, opening: int) -> int:
-    members = document.members(opening)
-    found = [at for (_, name), (at, _) in zip(members, members, strict=True) if name == key]
-    if len(found) > 1:
-        raise Unreadable(f"the key {key!r} is repeated. Join its lists.", document.place(found[1]))
-    return found[0]
+            raise Unreadable(_explain(error)) from None
+        following = _NOT_SPACE.search(text, end)
+        yield line, value, found is first and not following
+        found = following
 
 
 def _decode_value(text: str) -> Json:

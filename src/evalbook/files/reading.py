@@ -126,8 +126,6 @@ def _decoding(encoding: str | None, lines_read: Callable[[], int]) -> Iterator[N
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    with (
-        _decoding(encoding, lambda: 0),
-        path.open(encoding=encoding or "utf-8", newline="") as file,
-    ):
-        return file.read().removeprefix("\ufeff")
+    """With all line ends alike, and without a byte order mark."""
+    with _decoding(encoding, lambda: 0):
+        return path.read_text(encoding or "utf-8").removeprefix("\ufeff")

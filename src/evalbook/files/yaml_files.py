@@ -1,6 +1,6 @@
-"""Reads YAML as JSON values, from the parser's events.
+"""Reads YAML as JSON values.
 
-PyYAML's own loaders would read `no` as false, `010` as 8 and `1:30` as 90, keep the last of two
+PyYAML's usual loader would read `no` as false, `010` as 8 and `1:30` as 90, keep the last of two
 values for one key, and let a few aliases stand for billions of values.
 """
 
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
-from evalbook.files.json_files import key_of_rows
+from evalbook.files.json_files import rows_in
 from evalbook.files.options import FileOptions
 from evalbook.files.reading import TOO_DEEP, Rows, Unreadable, quoted, read_text
-from evalbook.values import MAX_DEPTH, Json
+from evalbook.values import Json
 
 MAX_ALIAS_CHARACTERS = 100_000_000
 MAX_ALIAS_GROWTH = 200
@@ -27,47 +28,51 @@ _WORDS: dict[str, Json] = {"": None, "~": None} | {
     for word, value in (("true", True), ("false", False), ("null", None))
     for spelling in (word, word.title(), word.upper())
 }
-_TEXT_TAG = "tag:yaml.org,2002:str"
-_JSON_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|seq|map)")
+_TAG = "tag:yaml.org,2002:"
 
 
 def yaml_rows(path: Path, options: FileOptions) -> Rows:
-    builder = _Builder(read_text(path, options.encoding))
-    documents = [document for document in builder.documents() if document is not None]
+    loader = _Loader(read_text(path, options.encoding))
+    documents = [document for document in loader.documents() if document is not None]
     for document in documents:
-        if options.records_key or len(documents) == 1:
-            key = key_of_rows(document, options.records_key)
-            document = document if key is None else document[key]
-        for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-            line = builder.lines.get(id(row))
+        rows = rows_in(document, options.records_key, may_wrap=len(documents) == 1)
+        for number, row in enumerate(rows, 1):
+            line = loader.lines.get(id(row))
             yield f"line {line}" if line else f"record {number}", row
 
 
-class _Builder:
+class _Loader(Composer, yaml.CSafeLoader):
+    """Python's composer comes first, since the one in C overflows the stack on deep nesting."""
+
+    yaml_implicit_resolvers: Any = {  # noqa: RUF012  PyYAML reads it from the class.
+        "<": [(f"{_TAG}merge", re.compile(r"<<\Z"))],
+        None: [("plain", re.compile(""))],
+    }
+
     def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        self._anchors: dict[str, tuple[Json, int]] = {}
-        self._size = 0
-        self._allowance = MAX_ALIAS_CHARACTERS + MAX_ALIAS_GROWTH * len(text)
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._size, self._allowance = 0, MAX_ALIAS_CHARACTERS + MAX_ALIAS_GROWTH * len(text)
+        self._anchor_sizes: dict[yaml.Node, int] = {}
         self.lines: dict[int, int] = {}
         """Where each mapping starts, by its `id`."""
 
     def documents(self) -> Iterator[Json]:
         try:
-            for event in self._events:
-                if isinstance(event, yaml.DocumentStartEvent):
-                    yield self._value(next(self._events), 0)
+            while self.check_data():
+                yield self.get_data()
+        except RecursionError:
+            raise Unreadable(TOO_DEEP) from None
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
-            if "nesting depth" in str(
-                error.problem
-            ):  # The scanner looks ahead, with its own limit.
-                raise Unreadable(TOO_DEEP, f"line {mark.line + 1}" if mark else None) from None
+            place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else None
+            if "nesting depth" in str(error.problem):  # The scanner has a limit of its own.
+                raise Unreadable(TOO_DEEP, place) from None
             raise Unreadable(
-                f"this is not valid YAML: {error.problem}. Indent with spaces and not tabs, put a "
-                "plain space after each colon, quote text that has ': ' or starts with a symbol, "
-                "and remove any code fence.",
-                f"line {mark.line + 1}, column {mark.column + 1}" if mark else None,
+                f"this is not valid YAML: {', '.join(filter(None, [error.context, error.problem]))}"
+                ". Indent with spaces and not tabs, put a plain space after each colon, quote text "
+                "that has ': ' or starts with a symbol, and remove any code fence.",
+                place,
             ) from None
         except (yaml.YAMLError, UnicodeError) as error:
             raise Unreadable(
@@ -75,67 +80,51 @@ class _Builder:
                 "Write such a character as an escape, in double quotes."
             ) from None
 
-    def _value(self, event: Any, depth: int) -> Json:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Measures what the aliases stand for, before any is written out."""
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        before = self._size
+        node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event)
-        if event.tag and not _JSON_TAG.fullmatch(event.tag):
-            raise _fault(f"the tag {quoted(event.tag)} has no JSON form. Remove it.", event)
-        if depth > MAX_DEPTH + 2:  # A list of rows under a key is two levels more.
-            raise _fault(TOO_DEEP, event)
-        before, value = self._size, None
-        self._size += _CHARACTERS_PER_VALUE
-        if isinstance(event, yaml.ScalarEvent):
-            self._size += len(event.value)
-            value = _scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
-        else:
-            value = self._mapping(depth + 1)
-            self.lines[id(value)] = event.start_mark.line + 1
+            size = self._anchor_sizes.get(node, self._allowance + 1)  # Else it holds itself.
+            self._size, self._allowance = self._size + size, self._allowance - size
+            if self._allowance < 0:
+                raise _fault("the aliases expand far beyond the file's size. Use fewer.", event)
+            return node
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node)
+        self._size += _CHARACTERS_PER_VALUE + len(getattr(event, "value", ""))
         if event.anchor:
-            self._anchors[event.anchor] = value, self._size - before
+            self._anchor_sizes[node] = self._size - before
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Json:
+        kind = node.tag.removeprefix(_TAG)
+        if kind in ("plain", "merge", "int", "float", "bool", "null"):
+            text = self.construct_scalar(node)  # type: ignore[arg-type]
+            return json.loads(text) if _NUMBER.fullmatch(text) else _WORDS.get(text, text)
+        if kind not in ("str", "seq", "map"):
+            raise _fault(f"the tag {quoted(node.tag)} has no JSON form. Remove it.", node)
+        value = super().construct_object(node, deep)
+        if kind == "map":
+            self.lines[id(value)] = node.start_mark.line + 1
         return value
 
-    def _mapping(self, depth: int) -> dict[str, Json]:
-        own: dict[str, Json] = {}
-        merged: dict[str, Json] = {}
-        for key in self._until(yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent):
-                raise _fault("a key must be text. Put a value like {{name}} in quotes.", key)
-            if key.value in own:
-                raise _fault(f"the key {quoted(key.value)} is repeated. Remove or rename one.", key)
-            self._size += len(key.value)
-            value = self._value(next(self._events), depth)
-            if key.value != "<<" or key.style:
-                own[key.value] = value
-                continue
-            for part in value if isinstance(value, list) else [value]:
-                if not isinstance(part, dict):
-                    raise _fault("'<<' can only merge mappings.", key)
-                merged = part | merged
-        return merged | own
 
-    def _alias(self, event: Any) -> Json:
-        if event.anchor not in self._anchors:
-            raise _fault(f"*{event.anchor} refers to nothing before it. Put text in quotes.", event)
-        value, size = self._anchors[event.anchor]
-        self._size += size
-        self._allowance -= size
-        if self._allowance < 0:
-            raise _fault("the aliases expand far beyond the file's size. Use fewer.", event)
-        return value
-
-    def _until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
-            yield event
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    """Each is text, as it was written."""
+    seen = set()
+    for key, _ in mapping.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _fault("a key must be text. Put a value like {{name}} in quotes.", key)
+        if key.value in seen:
+            raise _fault(f"the key {quoted(key.value)} is repeated. Remove or rename one.", key)
+        seen.add(key.value)
+    mapping.value = [
+        (key if key.tag == f"{_TAG}merge" else yaml.ScalarNode(f"{_TAG}str", key.value), value)
+        for key, value in mapping.value
+    ]
 
 
-def _scalar(event: Any) -> Json:
-    text = event.value
-    if event.tag in (_TEXT_TAG, "!") or (event.style and not event.tag):
-        return text
-    return json.loads(text) if _NUMBER.fullmatch(text) else _WORDS.get(text, text)
-
-
-def _fault(problem: str, event: Any) -> Unreadable:
-    return Unreadable(problem, f"line {event.start_mark.line + 1}")
+def _fault(problem: str, where: Any) -> Unreadable:
+    return Unreadable(problem, f"line {where.start_mark.line + 1}")
