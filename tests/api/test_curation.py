@@ -126,13 +126,13 @@ def test_a_bar_is_shown_only_to_a_person_and_only_for_long_work(capsys, monkeypa
         eb.create_dataset("d", numbers(3)).export("a.csv")
         return capsys.readouterr().err
 
-    monkeypatch.setattr("evalbook.api.transfer._QUIET_SECONDS", -1)
+    monkeypatch.setattr("evalbook.report.progress._QUIET_SECONDS", -1)
     assert work() == ""
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     shown = work()
     assert "Importing" in shown
     assert "3/3" in shown
-    monkeypatch.setattr("evalbook.api.transfer._QUIET_SECONDS", 1000)
+    monkeypatch.setattr("evalbook.report.progress._QUIET_SECONDS", 1000)
     assert work() == ""
 
 

@@ -139,3 +139,19 @@ def test_a_baseline_replaces_an_export_but_never_a_store_in_use():
     eb.create_dataset("mine", numbers(1), client="main.db")
     with pytest.raises(eb.UsageError, match="written to since"):
         first.export("main.db")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_an_import_keeps_when_each_stream_began(suffix):
+    def task(input):
+        return (piece for piece in "ab") if input else "whole"
+
+    def times(experiment):
+        return [(each.start_time, each.first_output_time) for each in experiment.runs.values()]
+
+    made = run(numbers(3), task)
+    assert [first is not None for _, first in times(made)] == [False, True, True]
+    made.export(f"a.{suffix}")
+    assert times(eb.import_experiment(f"a.{suffix}", progress=False)) == times(made)
+    without_start = made.to_pandas().drop(columns="start_time")
+    assert {first for _, first in times(eb.import_experiment(without_start))} == {None}

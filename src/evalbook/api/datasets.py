@@ -3,21 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from evalbook import words
 from evalbook.api.client import Client, ClientLike, client_for, location_of, store_of
-from evalbook.api.transfer import Announce, export_sheet, importing
 from evalbook.arguments import read_name
 from evalbook.datasets import curation
-from evalbook.datasets.curation import DatasetDiff, warning_of_undoing
+from evalbook.datasets.curation import DatasetDiff
+from evalbook.datasets.examples import Announce
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
+from evalbook.exporting import export_dataset
 from evalbook.files.options import Source, SourceOptions
 from evalbook.records import Example
-from evalbook.report.exports.files import SUFFIXES, read_target
-from evalbook.report.exports.sheets import dataset_sheet
+from evalbook.report.progress import counting
 from evalbook.rows.datasets import DatasetRow, ExampleOutline, Selection, VersionRow
 from evalbook.rows.experiments import spelt
 from evalbook.store.paging import by_position
@@ -181,8 +180,7 @@ class Dataset:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write to `path` as `.jsonl`, `.json`, `.csv` or `.parquet`, which imports as it was."""
-        target = read_target(path, SUFFIXES)
-        export_sheet(dataset_sheet(store_of(self._client), self._selection), len(self), target)
+        export_dataset(store_of(self._client), self._selection, path, len(self), counting)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each example."""
@@ -343,7 +341,8 @@ def add_source(
 ) -> Dataset:
     client = dataset._client
     row = dataset_row(client, dataset.id)
-    return whole(client, row, curation.add(store_of(client), row, source, options, announce))
+    version = curation.add(store_of(client), row, source, options, announce, counting)
+    return whole(client, row, version)
 
 
 def dataset_row(client: Client, reference: object) -> DatasetRow:
@@ -389,10 +388,7 @@ def import_source(
     options: SourceOptions,
     announce: Announce | None = None,
 ) -> Dataset:
-    draft = replace(draft, import_options=options.to_json())
-    store = store_of(client)
-    with warning_of_undoing(store, draft), importing(source, options, announce) as examples:
-        version = store.put_version(draft, examples)
+    version = curation.put(store_of(client), draft, source, options, announce, counting)
     return get_dataset(version.dataset_id, version=version.id, client=client)
 
 

@@ -15,15 +15,14 @@ from evalbook.api.finding import (
     ExperimentLike,
     resolve,
 )
-from evalbook.api.transfer import export_sheet
 from evalbook.arguments import read_name, require_count
 from evalbook.binding.signature import read_params
 from evalbook.engine.writer import unsaved_path
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
 from evalbook.evaluators.summaries import subject_for
+from evalbook.exporting import experiment_sheet, export_experiment
 from evalbook.records import EvaluationRun, ExperimentInfo, Run, RunStatus
-from evalbook.report.exports.files import SUFFIXES, read_target, write_baseline
-from evalbook.report.exports.sheets import experiment_sheet
+from evalbook.report.progress import counting
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.experiments import ExperimentRecord, read_tag
 from evalbook.rows.results import RunKey, RunRow
@@ -179,11 +178,7 @@ class Experiment(ExperimentInfo):
 
         A `.db` file is a store that holds this experiment alone, and serves as a baseline.
         """
-        target = read_target(path, (*SUFFIXES, ".db"))
-        if target.suffix.lower() == ".db":
-            write_baseline(*self._stored(), target)
-        else:
-            export_sheet(experiment_sheet(*self._stored()), len(self.runs), target)
+        export_experiment(*self._stored(), path, len(self.runs), counting)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each run, with the columns of an export."""

@@ -17,11 +17,13 @@ from evalbook.api.client import (
     store_of,
 )
 from evalbook.errors import DataError, NotFoundError, UsageError, suggest
-from evalbook.files.formats import SUFFIXES, read_path
+from evalbook.files.formats import SUFFIXES
 from evalbook.files.options import ResultOptions
+from evalbook.files.reading import read_path
 from evalbook.importers.runs import SeveralSystems
 from evalbook.importers.storing import Details, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
+from evalbook.report.progress import counting
 from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord
 from evalbook.store.protocol import Store
 from evalbook.values import storable
@@ -100,7 +102,8 @@ def file_reader(metrics: Collection[object] = ()) -> FileReader:
     @functools.cache
     def read(path: str, system: str | None, name: str) -> Found:
         options, scratch = ResultOptions(system=system, wanted_metrics=wanted), ScratchClient()
-        return Found(scratch, store_import(scratch, path, options, Details(name=name)), name)
+        record = store_import(store_of(scratch), path, options, Details(name=name), counting)
+        return Found(scratch, record, name)
 
     return read
 

@@ -14,6 +14,7 @@ from evalbook.engine.options import Options, RecordOptions
 from evalbook.engine.plans import Plan, plan_scoring
 from evalbook.files.options import ResultOptions, Source, declared
 from evalbook.importers.storing import Details, store_import
+from evalbook.report.progress import counting
 from evalbook.rows.experiments import ExperimentRecord
 
 
@@ -114,13 +115,15 @@ def launch_import(
         selection = None
     else:
         home, selection, *_ = store_examples(dataset, client, record=options.record)
+    store = store_of(home)
     if not names:
-        return Outcome(home, [store_import(home, source, reading, details, selection)], options)
+        record = store_import(store, source, reading, details, counting, selection)
+        return Outcome(home, [record], options)
     plans: list[Plan] = []
 
     def plan(stored: ExperimentRecord) -> None:
-        plans.append(plan_scoring(store_of(home), stored, scorers, options.log))
+        plans.append(plan_scoring(store, stored, scorers, options.log))
         plans[0].precheck()  # A refusal must come while the import can still be taken back.
 
-    store_import(home, source, reading, details, selection, accept=plan)
+    store_import(store, source, reading, details, counting, selection, accept=plan)
     return launch(home, plans, options)

@@ -2,10 +2,8 @@
 
 import heapq
 import os
-import pickle
 import re
 import sys
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
@@ -15,12 +13,13 @@ from evalbook import words
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, location_of, store_of
 from evalbook.api.experiments import find_run
 from evalbook.arguments import read_name, require_count, require_seed
-from evalbook.errors import NotFoundError, UsageError, no_room, suggest
+from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.importers.otlp_files import spans_in_file
 from evalbook.records import Span, Trace
 from evalbook.rows.clock import from_datetime
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import SpanRow
+from evalbook.rows.spools import spooled
 from evalbook.rows.traces import TraceFilter, TraceRow, attribute_hash
 from evalbook.store.paging import chunks, read_in_pages, whole_runs
 from evalbook.store.protocol import Store
@@ -206,18 +205,12 @@ def import_traces(
     store, name = store_of(client), None if project is None else read_name(project, "project")
     spans = (span for request in spans_in_file(file, name, encoding) for span in request)
     trace_ids: set[str] = set()
-    pages = count = 0
-    try:
-        with tempfile.TemporaryFile() as spool:
-            for page in chunks(spans):
-                pickle.dump(page, spool)
-                trace_ids.update(span.trace_id for span in page)
-                pages, count = pages + 1, count + len(page)
-            spool.seek(0)
-            for _ in range(pages):
-                store.add_spans(pickle.load(spool))
-    except OSError as error:
-        raise no_room(error) from None
+    count = 0
+    with spooled(chunks(spans)) as pages:
+        for page in pages:
+            store.add_spans(page)
+            trace_ids.update(span.trace_id for span in page)
+            count += len(page)
     return Imported(count, Counter(row.project for row in trace_rows(store, list(trace_ids))))
 
 

@@ -20,7 +20,6 @@ from evalbook.api.datasets import (
     version_of,
 )
 from evalbook.api.experiments import list_experiments
-from evalbook.api.transfer import Announce, may_show_answers
 from evalbook.cli.common import (
     client_option,
     confirm,
@@ -34,6 +33,7 @@ from evalbook.cli.common import (
     yes_option,
 )
 from evalbook.cli.result_files import ImportsFile, flags_of, given
+from evalbook.datasets.examples import Announce
 from evalbook.datasets.roles import Layout
 from evalbook.errors import UsageError
 from evalbook.files.options import SourceOptions
@@ -225,7 +225,7 @@ def _read(
         show_json(_dataset_json(dataset) | {"roles": layouts[0].columns_by_role})
     else:
         show(text(_headline(dataset)), text(layouts[0]))
-    if may_show_answers(layouts[0]):
+    if layouts[0].may_show_answers:
         say("The task will see every input column: to keep an answer from it, pass --output.")
 
 

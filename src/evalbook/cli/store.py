@@ -22,8 +22,8 @@ from evalbook.cli.common import (
     yes_option,
 )
 from evalbook.errors import UsageError
+from evalbook.files.writing import EXPORT_SUFFIXES
 from evalbook.report.cache import cache_lines
-from evalbook.report.exports.files import SUFFIXES
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.keys import ROLES, KeyRow, digest_of, new_secret
@@ -76,7 +76,7 @@ def copy(experiment: str, location: str, client: str | None, as_json: bool) -> N
 
     Copying again brings only what is new, and never replaces newer results.
     """
-    if location.lower().endswith(SUFFIXES):
+    if location.lower().endswith(EXPORT_SUFFIXES):
         raise UsageError(
             f"A copy goes to a store, such as team.db. To write {location}, use "
             "`evalbook experiments export`."

@@ -1,21 +1,21 @@
-"""Edits, differences and samples of datasets, and a warning when an import undoes an edit."""
+"""Imports, edits, differences and samples of datasets, and a warning when an edit is undone."""
 
 import heapq
 import itertools
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from evalbook import words
-from evalbook.api.transfer import Announce, importing
 from evalbook.arguments import require_count, require_seed
 from evalbook.datasets.edits import Additions, corrected
+from evalbook.datasets.examples import Announce, read_examples
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.files.options import SourceOptions
+from evalbook.files.reading import Counting, log
 from evalbook.records import Example
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.datasets import (
@@ -46,18 +46,34 @@ class DatasetDiff:
     removed: list[str]
 
 
+def put(
+    store: Store,
+    draft: VersionDraft,
+    source: Any,
+    options: SourceOptions,
+    announce: Announce | None,
+    counting: Counting,
+) -> VersionRow:
+    draft = replace(draft, import_options=options.to_json())
+    read = read_examples(source, options, announce)
+    with _warning_of_undoing(store, draft), counting("Importing", read, None) as examples:
+        return store.put_version(draft, examples)
+
+
 def add(
     store: Store,
     dataset: DatasetRow,
     source: Any,
     options: SourceOptions,
     announce: Announce | None,
+    counting: Counting,
 ) -> VersionRow:
     current = Selection(dataset.id, dataset.version_id)
     imported = SourceOptions.from_json(dataset.import_options) if dataset.import_options else None
     stored = by_position(store.examples, current)
-    with closing(Additions()) as additions:
-        with importing(source, options, announce, stored, imported) as examples:
+    read = read_examples(source, options, announce, stored, imported)
+    with Additions() as additions:
+        with counting("Importing", read, None) as examples:
             version = store.edit_dataset(dataset.id, additions.noted(examples), [])
         additions.warn(by_position(store.examples, current))
     return version
@@ -156,7 +172,7 @@ def _read_ids(given: object) -> Iterator[str]:
 
 
 @contextmanager
-def warning_of_undoing(store: Store, draft: VersionDraft) -> Iterator[None]:
+def _warning_of_undoing(store: Store, draft: VersionDraft) -> Iterator[None]:
     """Around the storing of `draft`. A dataset that follows a file has no edits to lose."""
     found = store.datasets(draft.name) if draft.name and not draft.followed_file else []
     dataset = next((each for each in found if each.name == draft.name), None)
@@ -183,7 +199,7 @@ def _warn(store: Store, name: str, step: HistoryRow, edits: list[HistoryRow]) ->
     elif said and (ids := _differing(store, step, step.old_version_id, step.new_version_id)):
         said.append(f"changes {_listed(ids)}")
     if said:
-        logging.getLogger("evalbook").warning(
+        log.warning(
             f"This import of {name!r} {', and '.join(said)}. If that is not meant, bring the "
             f"source up to date from the version {step.old_version_id}, which is still stored."
         )

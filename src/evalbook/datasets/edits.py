@@ -1,6 +1,5 @@
 """Corrects stored examples, and warns of additions that contradict them."""
 
-import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ from evalbook.files.options import EXPECTED_IN_DATASETS
 from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, fold, log, quoted
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow, hash_value
+from evalbook.rows.spools import ScratchTables
 from evalbook.values import Json, canonical, decode, encode, storable, to_json
 
 # A column that holds a whole role has one of these in its name.
@@ -82,20 +82,16 @@ def _without(metadata: dict[str, Json], columns: dict[str, Json]) -> dict[str, J
     return {key: value for key, value in metadata.items() if key not in columns}
 
 
-class Additions:
-    """Outlines them in a temporary database, so that memory does not grow with the source."""
+class Additions(ScratchTables):
+    """An outline of each added example."""
 
     def __init__(self) -> None:
-        self._added = sqlite3.connect("", check_same_thread=False)
-        self._added.executescript(_TABLES)
-
-    def close(self) -> None:
-        self._added.close()
+        super().__init__(_TABLES)
 
     def noted(self, examples: Iterable[ExampleRow]) -> Iterator[ExampleRow]:
         for each in examples:
             outline = each.id, _input_hash(each), each.pairing, encode(_parts(each))
-            self._added.execute("INSERT INTO added VALUES (?, ?, ?, ?)", outline)
+            self._db.execute("INSERT INTO added VALUES (?, ?, ?, ?)", outline)
             yield each
 
     def warn(self, stored: Iterable[ExampleRow]) -> None:
@@ -110,7 +106,7 @@ class Additions:
             log.warning(message + total)
 
     def _warning(self, old: ExampleRow) -> tuple[str, str] | None:
-        if found := self._added.execute(_SAME_ID, (old.id,)).fetchone():
+        if found := self._db.execute(_SAME_ID, (old.id,)).fetchone():
             kept = set(decode(found[0]))
             if lost := [part for part in _parts(old) if part not in kept]:
                 return "replaced with less", (
@@ -118,9 +114,7 @@ class Additions:
                     f"{words.first_few(lost, 10)}. To keep a value, add the "
                     "example again with it. The previous version still has it."
                 )
-        elif found := self._added.execute(
-            _OTHER_ANSWER, (_input_hash(old), old.pairing)
-        ).fetchone():
+        elif found := self._db.execute(_OTHER_ANSWER, (_input_hash(old), old.pairing)).fetchone():
             return "contradicted", (
                 f"The added example {quoted(found[0])} has the input of {quoted(old.id)} and "
                 "another expected value, and the dataset now has both. To correct an example, "

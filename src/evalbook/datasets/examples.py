@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from evalbook import words
 from evalbook.attachments import Attachment
 from evalbook.datasets.ids import IdAssigner
 from evalbook.datasets.roles import Layout, StoredRoles, lay_out
 from evalbook.errors import DataError, UsageError, mention, message_of, option
-from evalbook.files.formats import DELIMITED, open_rows, read_path
-from evalbook.files.json_files import JSON_CELLS, decode_cell, read_csv_export
+from evalbook.files.formats import DELIMITED, open_rows
+from evalbook.files.json_files import decode_cell
 from evalbook.files.options import SourceOptions
 from evalbook.files.reading import (
     MAX_EXAMPLE_CHARACTERS,
@@ -26,11 +26,15 @@ from evalbook.files.reading import (
     fold,
     log,
     quoted,
+    read_path,
     require_column,
 )
+from evalbook.files.writing import JSON_CELLS, read_csv_export
 from evalbook.records import Example, Trace
 from evalbook.rows.datasets import ExampleRow
-from evalbook.values import Converter, Json, encode, from_inlined
+from evalbook.values import Converter, Json, encode, from_inlined, printable
+
+Announce: TypeAlias = Callable[[Layout], None]
 
 _MAX_STORED_COMPARED = 100
 _MAX_PLANS_KEPT = 1000
@@ -83,16 +87,17 @@ def _real(path: Path) -> Path:
 def read_examples(
     source: Any,
     options: SourceOptions,
-    announce: Callable[[Layout], None],
+    announce: Announce | None,
     stored: Iterable[ExampleRow] | None = None,
     imported: SourceOptions | None = None,
 ) -> Iterator[ExampleRow]:
-    """Stream a source's examples. `announce` is told the roles of the first row.
+    """Stream a source's examples. `announce` is told the first row's roles, or else the log is.
 
     `stored` are the examples that these are to be added to, and `imported` their options.
     """
     is_file = isinstance(source, str | os.PathLike)
     origin = os.fspath(source) if is_file else "The source"
+    announce = announce or (lambda layout: _log_roles(layout, options))
     rest = iter(stored or ())
     first = list(itertools.islice(rest, _MAX_STORED_COMPARED))
     stored = None if stored is None else itertools.chain(first, rest)
@@ -109,6 +114,17 @@ def read_examples(
             f"{words.first_few(map(quoted, spare), 10)}. If one holds it, name that in "
             "output_keys (--output). Otherwise name them in metadata_keys (--metadata)."
         )
+
+
+def _log_roles(layout: Layout, options: SourceOptions) -> None:
+    message = printable(f"Columns were given these roles. {layout}.")
+    if layout.may_show_answers:
+        log.warning(
+            f"{message} The task will see every input column. To keep an answer from it, name "
+            "that with create_dataset's output_keys, or `evalbook datasets import --output`."
+        )
+    elif options.input_keys is None and layout.shape != "export":
+        log.info(message)
 
 
 class _Plan(NamedTuple):
@@ -128,7 +144,7 @@ class _Mapper:
     def __init__(
         self,
         options: SourceOptions,
-        announce: Callable[[Layout], None],
+        announce: Announce,
         stored: StoredRoles,
         files: AttachedFiles,
         *,
@@ -229,7 +245,7 @@ class _Mapper:
 def _open(
     source: Any,
     options: SourceOptions,
-    announce: Callable[[Layout], None],
+    announce: Announce,
     stored: StoredRoles,
 ) -> tuple[Rows, _Mapper]:
     rows, format, tabular = open_rows(source, options)

@@ -1,13 +1,17 @@
 """Gives examples their ids, for a new version or for additions to one, and refuses repeats."""
 
-import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from evalbook.errors import DataError, mention
 from evalbook.rows.datasets import ExampleRow, hash_value
+from evalbook.rows.spools import ScratchTables
 from evalbook.values import Json, decode, storable
 
+_TABLES = """
+PRAGMA cache_size=-8000;
+CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID;
+"""
 _FIRST = "INSERT OR IGNORE INTO seen VALUES (?, 1)"
 _COUNT = "UPDATE seen SET n = n + 1 WHERE id = ? RETURNING n"
 _TAKE = "UPDATE seen SET n = n - 1 WHERE id = ? AND n > 0"
@@ -26,17 +30,10 @@ def is_derived(example_id: str, input: Json) -> bool:
     return example_id.partition("-")[0] == hash_value(input)
 
 
-class IdCounter:
-    """Counts ids in a temporary database, so that memory does not grow with the source."""
-
+class IdCounter(ScratchTables):
     def __init__(self) -> None:
-        self._seen = sqlite3.connect("", check_same_thread=False)
-        self._seen.execute("PRAGMA cache_size=-8000")  # In KiB.
-        self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
-        self._cursor = self._seen.cursor()
-
-    def close(self) -> None:
-        self._seen.close()
+        super().__init__(_TABLES)
+        self._cursor = self._db.cursor()
 
     def given(self, value: Json) -> str:
         example_id = read_id(value) or ""
@@ -57,14 +54,14 @@ class IdCounter:
 
     def take(self, key: str) -> bool:
         """Take back one occurrence of a key, if there is one."""
-        return bool(self._seen.execute(_TAKE, (key,)).rowcount)
+        return bool(self._db.execute(_TAKE, (key,)).rowcount)
 
     def count(self, key: str) -> int:
         """Note a key, and say how often it has occurred."""
         # Most keys are new, and RETURNING costs several times the insert.
         if self._cursor.execute(_FIRST, (key,)).rowcount:
             return 1
-        count: int = self._seen.execute(_COUNT, (key,)).fetchone()[0]
+        count: int = self._db.execute(_COUNT, (key,)).fetchone()[0]
         return count
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from evalbook.errors import DataError, mention
-from evalbook.files.json_files import EXAMPLE_FIELDS, JSON_CELLS
 from evalbook.files.options import EXPECTED_IN_DATASETS, SourceOptions
 from evalbook.files.reading import find_column, fold, require_column
+from evalbook.files.writing import EXAMPLE_FIELDS, JSON_CELLS
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow
 from evalbook.values import Json, canonical
@@ -87,6 +87,11 @@ class Layout:
             "dataset_row": _exported_row(row["dataset_row"]) if self.shape == "export" else row,
             "splits": _read_splits(row[self.splits]) if self.splits else [],
         }
+
+    @property
+    def may_show_answers(self) -> bool:
+        """Whether several columns became the input with nobody choosing them."""
+        return self.shape == "plain" and not self.chosen and len(self.input.columns) > 1
 
     @property
     def columns_by_role(self) -> dict[str, list[str]]:

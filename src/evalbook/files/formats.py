@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from evalbook.errors import UsageError, mention
 from evalbook.files.frames import frame_rows, is_frame
 from evalbook.files.options import FileOptions
-from evalbook.files.reading import Rows, Unreadable
+from evalbook.files.reading import Rows, Unreadable, read_path
 
 
 class Format(NamedTuple):
@@ -55,13 +55,6 @@ def open_rows(source: Any, options: FileOptions) -> tuple[Rows, Format | None, b
     options.allow_only((), "a data frame" if tabular else "rows that are in memory")
     numbered = enumerate(frame_rows(source) if tabular else source, 1)
     return ((f"row {number}", row) for number, row in numbered), None, tabular
-
-
-def read_path(given: str | os.PathLike[str]) -> Path:
-    if "\0" in os.fspath(given):
-        raise UsageError(f"{given!r} is no path: it has a NUL character.")
-    # Path's own method raises for a name such as ~draft.csv.
-    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def format_of(path: Path, options: FileOptions) -> Format:

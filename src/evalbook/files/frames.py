@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from evalbook.errors import require_extra
-from evalbook.files.json_files import PARQUET_JSON_MARK, decode_cell
+from evalbook.files.json_files import decode_cell
 from evalbook.files.options import FileOptions
 from evalbook.files.reading import Rows, Unreadable, first_repeated, quoted
+from evalbook.files.writing import PARQUET_JSON_MARK
 
 _BATCH_ROWS = 500
 _UNNAMED_PANDAS_INDEX = "__index_level_"

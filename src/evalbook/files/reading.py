@@ -1,12 +1,13 @@
 """What the readers share: the form of their rows, their errors and limits, and lines of text."""
 
 import logging
+import os
 from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
-from evalbook.errors import DataError, mention, message_of, suggest
+from evalbook.errors import DataError, UsageError, mention, message_of, suggest
 from evalbook.values import MAX_DEPTH
 
 MAX_EXAMPLE_CHARACTERS = 32_000_000
@@ -23,7 +24,17 @@ TOO_MANY_VALUES = (
 Rows: TypeAlias = Generator[tuple[str, Any], None, None]
 """Each row with its place, such as `line 3`."""
 
+Item = TypeVar("Item")
+
 log = logging.getLogger("evalbook")
+
+
+class Counting(Protocol):
+    """Passes items on, and shows how far they have got."""
+
+    def __call__(
+        self, title: str, items: Iterator[Item], total: int | None
+    ) -> AbstractContextManager[Iterator[Item]]: ...
 
 
 class Unreadable(DataError):
@@ -88,6 +99,13 @@ def quoted(text: object, width: int = 60) -> str:
 def as_in_more(count: int) -> str:
     """Follows the first of `count` cases."""
     return f", as in {count - 1:,} more" if count > 1 else ""
+
+
+def read_path(given: str | os.PathLike[str]) -> Path:
+    if "\0" in os.fspath(given):
+        raise UsageError(f"{given!r} is no path: it has a NUL character.")
+    # Path's own method raises for a name such as ~draft.csv.
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def read_lines(

@@ -11,11 +11,12 @@ from typing import Any
 from evalbook.datasets.examples import example_of
 from evalbook.datasets.ids import IdCounter
 from evalbook.errors import mention
-from evalbook.files.formats import SUFFIXES, open_rows, read_path
+from evalbook.files.formats import SUFFIXES, open_rows
 from evalbook.files.json_files import only_object
 from evalbook.files.options import ResultOptions
-from evalbook.files.reading import Unreadable, log, read_text
+from evalbook.files.reading import Unreadable, log, read_path, read_text
 from evalbook.importers import inspect_logs, lm_eval, promptfoo
+from evalbook.importers.exports import exported_runs, is_export
 from evalbook.importers.runs import (
     About,
     ImportedCall,
@@ -23,7 +24,7 @@ from evalbook.importers.runs import (
     ImportedRuns,
     no_such_system,
 )
-from evalbook.importers.tables import exported_runs, is_export, plain_rows, table_runs
+from evalbook.importers.tables import plain_rows, table_runs
 from evalbook.records import Span, Trace
 from evalbook.rows.clock import from_datetime
 from evalbook.rows.results import SpanRow
@@ -152,7 +153,7 @@ def trace_runs(
     """A trace that is given twice is one run. One whose outcome is unknown is a missing run."""
     options.refuse_columns("traces")
     unread = 0
-    with closing(IdCounter()) as seen:
+    with IdCounter() as seen:
         for place, trace in rows:
             if not isinstance(trace, Trace):
                 raise Unreadable("it is no Trace, as the first is. Import the two apart.", place)

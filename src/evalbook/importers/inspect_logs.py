@@ -13,13 +13,14 @@ from msgspec import Struct, field
 
 from evalbook.datasets.ids import read_id
 from evalbook.files.reading import Unreadable, quoted
-from evalbook.importers.logs import Amount, Count, filled, microseconds, open_archive, shaped
+from evalbook.importers.logs import Amount, Count, filled, open_archive, shaped
 from evalbook.importers.runs import (
     About,
     ImportedCall,
     ImportedRun,
     ImportedRuns,
     ImportedScore,
+    microseconds,
     text_of,
 )
 from evalbook.values import Json

@@ -6,7 +6,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, TypeAlias, TypeVar
 
@@ -15,7 +14,6 @@ import msgspec
 from evalbook.binding.signature import is_secret
 from evalbook.errors import DataError
 from evalbook.files.reading import Unreadable
-from evalbook.rows.clock import from_datetime
 from evalbook.values import Converter, Json, has_more_values
 
 if sys.version_info >= (3, 14):
@@ -100,10 +98,6 @@ def shaped(value: object, shape: type[Shape], tool: str, place: str | None = Non
     except (msgspec.ValidationError, DataError) as error:
         problem = f"this is not as {tool} writes it: {str(error).rstrip('.')}."
         raise Unreadable(f"{problem} Import the log as it was written.", place) from None
-
-
-def microseconds(moment: datetime | None) -> int | None:
-    return from_datetime(moment.replace(tzinfo=moment.tzinfo or UTC)) if moment else None
 
 
 def without_secrets(settings: Json) -> Json:

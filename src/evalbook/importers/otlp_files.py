@@ -6,10 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 from evalbook.errors import DataError, require_extra
-from evalbook.files.formats import read_path
 from evalbook.files.json_files import json_values
 from evalbook.files.options import FileOptions
-from evalbook.files.reading import Unreadable, faults_of, log
+from evalbook.files.reading import Unreadable, faults_of, log, read_path
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.otlp import MAX_SPANS, MAX_VALUES, Sent, from_json, read_spans
 

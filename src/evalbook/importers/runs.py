@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
 
 from evalbook.errors import DataError, mention, suggest
 from evalbook.files.reading import Unreadable, fold, quoted
+from evalbook.rows.clock import from_datetime
 from evalbook.rows.experiments import Direction
 from evalbook.rows.results import SpanRow
 from evalbook.values import Json, encode, storable
@@ -75,6 +77,8 @@ class ImportedRun:
     scores: list[ImportedScore] = field(default_factory=list)
     spans: Sequence[SpanRow] = ()
     """Stored as a trace of the run's own, so that the experiment outlives the originals."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Further fields of its `RunRow`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +144,10 @@ def text_of(cell: Json) -> str | None:
     if cell is None or cell == "":
         return None
     return storable(cell if isinstance(cell, str) else encode(cell))
+
+
+def microseconds(moment: datetime | None) -> int | None:
+    return from_datetime(moment.replace(tzinfo=moment.tzinfo or UTC)) if moment else None
 
 
 def read_error(cell: Json) -> str | None:

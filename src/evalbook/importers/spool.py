@@ -2,7 +2,6 @@
 
 import marshal
 import pickle
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from evalbook.files.reading import MAX_EXAMPLE_CHARACTERS, Unreadable, as_in_mor
 from evalbook.importers.runs import ImportedCall, ImportedRun, ImportedScore, SeveralSystems
 from evalbook.rows.datasets import ExampleRow, hash_value
 from evalbook.rows.results import SpanRow
+from evalbook.rows.spools import ScratchTables
 from evalbook.values import Json, canonical, decode, encode
 
 # Analysis holds a cell for each example and repetition, whether or not it has a run.
@@ -61,22 +61,17 @@ class PlacedRun(NamedTuple):
     step: ImportedCall
     scores: list[ImportedScore]
     spans: Sequence[SpanRow]
+    fields: dict[str, Any]
 
 
-class RunSpool:
-    """A temporary database, so that memory does not grow with the source."""
-
+class RunSpool(ScratchTables):
     def __init__(self) -> None:
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(_TABLES)
+        super().__init__(_TABLES)
         self.metrics: dict[str, None] = {}
         self.has_costs = False
         """Whether the cost of any successful run is known."""
         self.run_count = self.repetitions = 0
         self.example_count = self.examples_with_runs = 0
-
-    def close(self) -> None:
-        self._db.close()
 
     def fill(self, runs: Iterable[ImportedRun], *, to_match: bool) -> None:
         """With `to_match`, the examples will be a dataset's."""
@@ -95,7 +90,7 @@ class RunSpool:
             of_example = id, is_derived, example.pairing, example.digest, input
             outline = n, *of_example, run.repetition, run.system, run.place
             self._db.execute("INSERT INTO runs VALUES (?,1,?,?,?,?,?,?,?,?)", outline)
-            result = pickle.dumps((output, run.step, run.scores, run.spans))
+            result = pickle.dumps((output, run.step, run.scores, run.spans, run.fields))
             contents = n, None if to_match else marshal.dumps(tuple(example)), result
             self._db.execute("INSERT INTO contents VALUES (?,?,?)", contents)
             self.metrics.update((score.name, None) for score in run.scores)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sqlite3
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,13 +10,11 @@ import numpy as np
 
 from evalbook import words
 from evalbook.analysis.results import example_means, load_results
-from evalbook.api.client import Client, store_of
-from evalbook.api.transfer import counting
 from evalbook.attachments import Attachment, attachments_in
 from evalbook.binding.evaluator import read_metric_name
-from evalbook.errors import EvalbookError, UsageError, no_room, option, suggest
+from evalbook.errors import EvalbookError, UsageError, option, suggest
 from evalbook.files.options import ResultOptions
-from evalbook.files.reading import faults_of, find_column, log
+from evalbook.files.reading import Counting, faults_of, find_column, log
 from evalbook.importers.formats import read_runs
 from evalbook.importers.runs import (
     About,
@@ -59,21 +56,21 @@ class Details:
 
 
 def store_import(
-    client: Client,
+    store: Store,
     source: Any,
     options: ResultOptions,
     details: Details,
+    counting: Counting,
     selection: Selection | None = None,
     accept: Callable[[ExperimentRecord], object] | None = None,
 ) -> ExperimentRecord:
     """`selection` has the examples that the runs belong to. `accept` may still refuse them."""
-    store = store_of(client)
     if selection:
         first = next(by_position(store.examples, selection))
         options = replace(options, known_input=decode(first.input))
-    with contextlib.ExitStack() as undo, contextlib.closing(RunSpool()) as spool:
+    with contextlib.ExitStack() as undo, RunSpool() as spool:
         held: set[Attachment] = set()
-        about = _read(spool, source, options, store, selection, held)
+        about = _read(spool, source, options, store, selection, held, counting)
         if about.planned_runs > spool.run_count:  # The gap explains why the means differ.
             about.disputes.clear()
         evaluators = _evaluators(spool, about, options.minimize or ())
@@ -85,7 +82,7 @@ def store_import(
                 undo.callback(_discard_dataset, store, version.dataset_id)
         record = _record(spool, about, details, selection, evaluators)
         undo.callback(_discard_experiment, store, record.id)
-        record = _write(store, record, spool, about)
+        record = _write(store, record, spool, about, counting)
         if accept:
             accept(record)
         _say_what_differs(store, record, spool, about)
@@ -100,6 +97,7 @@ def _read(
     store: Store,
     selection: Selection | None,
     held: set[Attachment],
+    counting: Counting,
 ) -> About:
     """The spool keeps only text, so attachments go to `held`, which keeps their bytes at hand."""
 
@@ -110,16 +108,11 @@ def _read(
         return run
 
     about, runs = read_runs(source, options)
-    try:
-        with faults_of(about.origin), contextlib.closing(runs):
-            with counting("Reading", runs, None) as counted:
-                spool.fill(map(holding, counted), to_match=selection is not None)
-            examples = by_position(store.examples, selection) if selection else None
-            spool.arrange(about.origin, examples)
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-            raise
-        raise no_room(OSError(error)) from None
+    with faults_of(about.origin), contextlib.closing(runs):
+        with counting("Reading", runs, None) as counted:
+            spool.fill(map(holding, counted), to_match=selection is not None)
+        examples = by_position(store.examples, selection) if selection else None
+        spool.arrange(about.origin, examples)
     return about
 
 
@@ -175,7 +168,7 @@ def _record(
 
 
 def _write(
-    store: Store, record: ExperimentRecord, spool: RunSpool, about: About
+    store: Store, record: ExperimentRecord, spool: RunSpool, about: About, counting: Counting
 ) -> ExperimentRecord:
     """Until its last run is there, the experiment must not pass for finished."""
     owner = liveness.new_owner()
@@ -213,6 +206,7 @@ def _add(batch: Batch, run: PlacedRun, record: ExperimentRecord, about: About) -
             traceback=step.traceback,
             output=run.output,
             untimed=int(step.latency is None),
+            **run.fields,
         )
     )
     for score in run.scores:

@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeVar
 
 from rich.console import Group
 from rich.live import Live
@@ -18,6 +18,9 @@ from evalbook import words
 from evalbook.engine.plans import Plan, RunStats
 from evalbook.report.terminal import console, in_notebook, text
 
+Item = TypeVar("Item")
+
+_QUIET_SECONDS = 1.0
 _REFRESH_SECONDS = 0.2
 _MAX_STANDINGS = 12
 
@@ -151,3 +154,27 @@ def _in_notebook(read: Callable[[], Progress]) -> Iterator[None]:
         ended.set()
         thread.join()
         show(handle.update)
+
+
+@contextmanager
+def counting(title: str, items: Iterator[Item], total: int | None) -> Iterator[Iterator[Item]]:
+    """Passes items on, with a bar once that takes long."""
+    started, done, exhausted = time.monotonic(), 0, False
+
+    def read() -> Progress:
+        elapsed = words.duration(max(1, time.monotonic() - started))
+        return Progress(title, done, total, f"{elapsed} · writing" if exhausted else elapsed)
+
+    def count() -> Iterator[Item]:
+        nonlocal done, exhausted
+        shown = False
+        for item in items:
+            done += 1
+            if not shown and time.monotonic() - started > _QUIET_SECONDS:
+                stack.enter_context(progress_bar(read))
+                shown = True
+            yield item
+        exhausted = True
+
+    with ExitStack() as stack:
+        yield count() if person_is_watching() else items

@@ -113,6 +113,10 @@ class EvaluationRow(NamedTuple):
     annotator: str | None = None
 
     @property
+    def latency(self) -> float | None:
+        return None if self.cached_calls else (self.end_time - self.start_time) / SECOND
+
+    @property
     def has_answer(self) -> bool:
         return self.score is not None or self.label is not None
 

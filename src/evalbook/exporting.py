@@ -1,21 +1,31 @@
-"""What an export holds: the columns and rows of a dataset or an experiment."""
+"""Exports a dataset or an experiment. The tables of columns here also say how one is imported."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any
 
-from evalbook.files.json_files import EXAMPLE_FIELDS
+from evalbook.errors import UsageError
+from evalbook.files.reading import Counting
+from evalbook.files.writing import (
+    EXAMPLE_FIELDS,
+    EXPORT_SUFFIXES,
+    ColumnKind,
+    Sheet,
+    read_target,
+    replacing,
+    write_sheet,
+)
 from evalbook.records import RunStatus
-from evalbook.rows.clock import SECOND, to_datetime
+from evalbook.rows.clock import to_datetime
 from evalbook.rows.datasets import ExampleRow, Selection
 from evalbook.rows.experiments import EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.store.copying import copy_to_file, is_untouched_copy
 from evalbook.store.paging import by_position, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
-from evalbook.values import decode
+from evalbook.values import decode, inlined
 
-Kind: TypeAlias = Literal["text", "integer", "number", "time", "json"]
-
-_STEP_COLUMNS: dict[str, Kind] = {
+CALL_COLUMNS: dict[str, ColumnKind] = {
     "error": "text",
     "traceback": "text",
     "start_time": "time",
@@ -25,7 +35,12 @@ _STEP_COLUMNS: dict[str, Kind] = {
     "output_tokens": "integer",
     "cost": "number",
 }
-_RUN_COLUMNS: dict[str, Kind] = {
+"""Of the task's call and of each evaluator's. Each is an attribute of the row."""
+
+RUN_FIELDS: dict[str, ColumnKind] = {"first_output_time": "time"}
+"""Further fields of `RunRow`, which an export holds and an import restores as they are."""
+
+_RUN_COLUMNS: dict[str, ColumnKind] = {
     "run_id": "text",
     "example_id": "text",
     "repetition": "integer",
@@ -33,7 +48,7 @@ _RUN_COLUMNS: dict[str, Kind] = {
     "expected": "json",
     "output": "json",
     "status": "text",
-    **_STEP_COLUMNS,
+    **CALL_COLUMNS,
     "metadata": "json",
     "splits": "json",
     "dataset_row": "json",
@@ -41,25 +56,59 @@ _RUN_COLUMNS: dict[str, Kind] = {
     "experiment_id": "text",
     "experiment_name": "text",
 }
-_METRIC_COLUMNS: dict[str, Kind] = {
+_METRIC_COLUMNS: dict[str, ColumnKind] = {
     "score": "number",
     "label": "text",
     "explanation": "text",
     "metadata": "json",
     "kind": "text",
-    **_STEP_COLUMNS,
+    **CALL_COLUMNS,
 }
-_SCALE_COLUMNS: dict[str, Kind] = {"direction": "text", "bounds": "json"}
+_SCALE_COLUMNS: dict[str, ColumnKind] = {"direction": "text", "bounds": "json"}
 _EXAMPLES_PER_PAGE = 10_000
 
 
-class Sheet(NamedTuple):
-    columns: dict[str, Kind]
-    rows: Iterator[dict[str, Any]]
-    """Each has every column, in order. Any cell may be `None`."""
+def export_dataset(
+    store: Store, selection: Selection, path: object, total: int, counting: Counting
+) -> None:
+    target = read_target(path, EXPORT_SUFFIXES)
+    _export(_dataset_sheet(store, selection), target, total, counting)
 
 
-def dataset_sheet(store: Store, selection: Selection) -> Sheet:
+def export_experiment(
+    store: Store, record: ExperimentRecord, path: object, total: int, counting: Counting
+) -> None:
+    target = read_target(path, (*EXPORT_SUFFIXES, ".db"))
+    if target.suffix.lower() == ".db":
+        _write_baseline(store, record, target)
+    else:
+        _export(experiment_sheet(store, record), target, total, counting)
+
+
+def _export(sheet: Sheet, target: Path, total: int, counting: Counting) -> None:
+    # A name with a dot is a metric's, which holds no attachment.
+    values = [
+        name
+        for name, kind in sheet.columns.items()
+        if kind == "json" and "." not in name and name != "params"
+    ]
+    with counting("Exporting", sheet.rows, total) as rows:
+        whole = (row | {name: inlined(row[name]) for name in values} for row in rows)
+        write_sheet(sheet._replace(rows=whole), target)
+
+
+def _write_baseline(store: Store, record: ExperimentRecord, target: Path) -> None:
+    """Write an experiment as a store of its own."""
+    with replacing(target) as draft:
+        if target.exists() and target.stat().st_size and not is_untouched_copy(target):
+            raise UsageError(
+                f"{target} exists and is not an export, or was written to since: it may be a "
+                "store in use. It was left as it is. Choose another name, or delete it first."
+            )
+        copy_to_file(store, record, draft)
+
+
+def _dataset_sheet(store: Store, selection: Selection) -> Sheet:
     """Without times, so that a version always gives the same file."""
     examples = map(ExampleRow.to_example, by_position(store.examples, selection))
     return Sheet(
@@ -70,10 +119,10 @@ def dataset_sheet(store: Store, selection: Selection) -> Sheet:
 
 def experiment_sheet(store: Store, record: ExperimentRecord) -> Sheet:
     metrics = _metric_names(store, record)
-    params: dict[str, Kind] = {"params": "json"} if record.params else {}
-    columns = _RUN_COLUMNS | params
-    if _has_streams(store, record):
-        columns["first_output_time"] = "time"
+    params: dict[str, ColumnKind] = {"params": "json"} if record.params else {}
+    columns = _RUN_COLUMNS | params | RUN_FIELDS
+    if not _has_streams(store, record):
+        del columns["first_output_time"]
     fixed: dict[str, Any] = {}
     for metric, evaluator in metrics.items():
         scale = _scale_cells(record.evaluators.get(evaluator))
@@ -112,11 +161,10 @@ def _run_rows(
 ) -> Iterator[dict[str, Any]]:
     empty = empty | {"experiment_id": record.id, "experiment_name": record.name}
     empty |= {"params": record.params} if record.params else {}
+    fields = {name: kind for name, kind in RUN_FIELDS.items() if name in empty}
     for page in run_pages(store, RunQuery(record.id)):
         for example, run, evaluations in whole_runs(store, record, page):
-            row = empty | _run_cells(run, example)
-            if run.first_output_time and "first_output_time" in row:
-                row["first_output_time"] = to_datetime(run.first_output_time)
+            row = empty | _run_cells(run, example) | _cells(run, CALL_COLUMNS | fields)
             for evaluation in evaluations:
                 if evaluation.name in metrics:  # A running experiment may gain one meanwhile.
                     row |= _metric_cells(evaluation, record)
@@ -125,23 +173,19 @@ def _run_rows(
 
 def _run_cells(run: RunRow, stored: ExampleRow) -> dict[str, Any]:
     example = stored.to_example()
-    return (
-        {
-            "run_id": run.key.id,
-            "example_id": run.example_id,
-            "repetition": run.repetition,
-            "input": example.input,
-            "expected": example.output,
-            "output": decode(run.output),
-            "status": str(RunStatus.COMPLETED if run.error is None else RunStatus.FAILED),
-            "metadata": example.metadata,
-            "splits": example.splits,
-            "dataset_row": example.dataset_row,
-            "trace_id": run.trace_id,
-        }
-        | _step_cells(run)
-        | {"latency": run.latency}
-    )
+    return {
+        "run_id": run.key.id,
+        "example_id": run.example_id,
+        "repetition": run.repetition,
+        "input": example.input,
+        "expected": example.output,
+        "output": decode(run.output),
+        "status": str(RunStatus.COMPLETED if run.error is None else RunStatus.FAILED),
+        "metadata": example.metadata,
+        "splits": example.splits,
+        "dataset_row": example.dataset_row,
+        "trace_id": run.trace_id,
+    }
 
 
 def _metric_cells(evaluation: EvaluationRow, record: ExperimentRecord) -> dict[str, Any]:
@@ -151,20 +195,15 @@ def _metric_cells(evaluation: EvaluationRow, record: ExperimentRecord) -> dict[s
         "explanation": evaluation.explanation,
         "metadata": decode(evaluation.metadata or "{}"),
         "kind": evaluation.kind,
-    } | _step_cells(evaluation)
+    } | _cells(evaluation, CALL_COLUMNS)
     if record.imported and not evaluation.span_id and not cells["latency"]:
         cells |= {"latency": None, "cost": evaluation.cost or None}  # The score came with the file.
     return {f"{evaluation.name}.{field}": cell for field, cell in cells.items()}
 
 
-def _step_cells(step: RunRow | EvaluationRow) -> dict[str, Any]:
-    return {
-        "error": step.error,
-        "traceback": step.traceback,
-        "start_time": to_datetime(step.start_time),
-        "end_time": to_datetime(step.end_time),
-        "latency": None if step.cached_calls else (step.end_time - step.start_time) / SECOND,
-        "input_tokens": step.input_tokens,
-        "output_tokens": step.output_tokens,
-        "cost": step.cost,
-    }
+def _cells(row: RunRow | EvaluationRow, columns: dict[str, ColumnKind]) -> dict[str, Any]:
+    cells = {}
+    for name, kind in columns.items():
+        cell = getattr(row, name)
+        cells[name] = to_datetime(cell) if kind == "time" and cell is not None else cell
+    return cells

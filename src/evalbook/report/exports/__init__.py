@@ -1,1 +1,0 @@
-"""Writes datasets and experiments to files, row by row."""
