@@ -46,7 +46,6 @@ def _declare(takes: Takes, help: str, short_flag: str | None = None) -> Any:
     return field(default=None, metadata={"declared": Declaration(takes, help, short_flag)})
 
 
-@functools.cache
 def declared(options: type) -> dict[str, Declaration]:
     """The options of a class that users can give, by name."""
     return {each.name: each.metadata["declared"] for each in fields(options) if each.metadata}

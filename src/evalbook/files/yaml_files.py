@@ -59,7 +59,7 @@ class _Loader(Composer, yaml.CSafeLoader):
 
     def documents(self) -> Iterator[Json]:
         try:
-            while self.check_data():
+            while self.check_data():  # type: ignore[no-untyped-call]
                 yield self.get_data()
         except RecursionError:
             raise Unreadable(TOO_DEEP) from None
@@ -82,7 +82,7 @@ class _Loader(Composer, yaml.CSafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Measures what the aliases stand for, before any is written out."""
-        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()
         before = self._size
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
