@@ -21,7 +21,7 @@ from evalbook.cli.common import (
     write_file,
 )
 from evalbook.cli.loading import load, load_evaluators
-from evalbook.cli.result_files import (
+from evalbook.cli.reading import (
     ReadsFiles,
     experiments_named,
     reading_options,

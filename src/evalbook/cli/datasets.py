@@ -32,7 +32,7 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
-from evalbook.cli.result_files import ImportsFile, flags_of, given
+from evalbook.cli.reading import ImportsFile, flags_of, given
 from evalbook.datasets.examples import Announce
 from evalbook.datasets.roles import Layout
 from evalbook.errors import UsageError

@@ -9,7 +9,7 @@ from evalbook.api.experiments import Experiment
 from evalbook.api.finding import resolve
 from evalbook.api.importing import launch_import
 from evalbook.cli.common import options, param_option
-from evalbook.cli.result_files import ImportsFile, given, reading_options
+from evalbook.cli.reading import ImportsFile, given, reading_options
 from evalbook.cli.running import call, engine_options, json_object, print_ending
 
 
