@@ -99,21 +99,7 @@ class Dataset:
         >>> len(sums.add_examples([{"input": "3 + 3", "expected": "6"}])), len(sums)
         (2, 1)
         """
-        options = SourceOptions(
-            input_keys=input_keys,
-            output_keys=output_keys,
-            metadata_keys=metadata_keys,
-            id_key=id_key,
-            split_key=split_key,
-            json_keys=json_keys,
-            attachment_keys=attachment_keys,
-            attachment_root=attachment_root,
-            encoding=encoding,
-            delimiter=delimiter,
-            columns=columns,
-            sheet=sheet,
-            records_key=records_key,
-        )
+        options = SourceOptions.among(locals())
         return add_source(self, source, options)
 
     def update_example(
@@ -254,21 +240,7 @@ def create_dataset(
     >>> len(create_dataset("sums", [{"input": "2 + 2", "expected": "4"}]))
     1
     """
-    options = SourceOptions(
-        input_keys=input_keys,
-        output_keys=output_keys,
-        metadata_keys=metadata_keys,
-        id_key=id_key,
-        split_key=split_key,
-        json_keys=json_keys,
-        attachment_keys=attachment_keys,
-        attachment_root=attachment_root,
-        encoding=encoding,
-        delimiter=delimiter,
-        columns=columns,
-        sheet=sheet,
-        records_key=records_key,
-    )
+    options = SourceOptions.among(locals())
     return import_source(client_for(client), draft_of(name, description), source, options)
 
 

@@ -121,6 +121,11 @@ class SourceOptions(FileOptions):
     )
 
     @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "SourceOptions":
+        """Of a function that takes every one of them."""
+        return cls(**{name: arguments[name] for name in declared(cls)})
+
+    @classmethod
     def from_json(cls, text: str) -> "SourceOptions":
         return cls(**{name: each for name, each in decode(text).items() if name in declared(cls)})
 
