@@ -7,11 +7,7 @@ from evalbook.analysis.agreement import Agreement, measure_agreement
 from evalbook.analysis.results import load_results
 from evalbook.api.client import ClientLike, client_for, location_of, store_of
 from evalbook.api.experiments import find_run
-from evalbook.api.finding import (
-    ExperimentLike,
-    file_reader,
-    resolve,
-)
+from evalbook.api.finding import ExperimentLike, file_reader, resolve
 from evalbook.arguments import require_alpha
 from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name, read_results
 from evalbook.errors import DataError, NotFoundError, UsageError

@@ -17,11 +17,7 @@ from evalbook.analysis.pairwise import (
     plain_outcome,
 )
 from evalbook.api.client import ClientLike
-from evalbook.api.finding import (
-    ExperimentLike,
-    file_reader,
-    resolve,
-)
+from evalbook.api.finding import ExperimentLike, file_reader, resolve
 from evalbook.api.launch import showing
 from evalbook.api.planning import store_examples
 from evalbook.arguments import require_alpha
@@ -30,8 +26,7 @@ from evalbook.engine.options import Options
 from evalbook.engine.scheduler import run_plans
 from evalbook.errors import EvalbookError, UsageError
 from evalbook.evaluators.judges.models import is_async_client, require_client, require_model
-from evalbook.evaluators.judges.pairwise import SIDES, PairwiseJudge, pairwise_template
-from evalbook.evaluators.judges.prompts import Template, example_value
+from evalbook.evaluators.judges.pairwise import PairwiseJudge, pairwise_template
 from evalbook.records import Example, ExperimentStatus, Usage
 from evalbook.report.progress import experiment_progress
 from evalbook.rows.results import RunRow
@@ -39,7 +34,7 @@ from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position, judgement_pages, run_pages
 from evalbook.store.protocol import RunQuery
 from evalbook.tracing.prices import Prices
-from evalbook.values import Json, decode
+from evalbook.values import decode
 
 _NOT_ASKED: tuple[Outcome, str] = "error", "max_cost was reached before this pair was judged."
 _GO_ON = "The judgements so far are stored, so calling pairwise again goes on from here."
@@ -127,7 +122,7 @@ def pairwise(
                 yield Example(id=str(len(judgements) - 1), input=shown)
 
     usage = Usage()
-    for run in _ask_all(questions(), lambda input: _judged(template, judge, *input), options):
+    for run in _ask_all(questions(), lambda input: judge.in_both_orders(template, *input), options):
         asked = judgements[place := int(run.example_id)]
         found = decode(run.output) or ("error", str(run.error).removeprefix("DataError: "))
         judgements[place] = Judgement(asked.example_id, asked.repetition, *found)
@@ -161,22 +156,3 @@ def _ask_all(
         raise EvalbookError(f"The judge cannot be asked. {faults[0]} {_GO_ON}")
     for page in run_pages(plan.store, RunQuery(plan.record.id)):
         yield from page
-
-
-def _judged(
-    template: Template, judge: PairwiseJudge, fields: dict[str, Any], old: Json, new: Json
-) -> tuple[str, str, bool]:
-    def shown(*outputs: Json) -> list[str]:
-        sides, example = dict(zip(SIDES, outputs, strict=True)), Example(**fields)
-        return template.fill(
-            lambda name: sides[name] if name in sides else example_value(example, name)
-        )
-
-    forward, backward = map(judge.judge, [shown(old, new), shown(new, old)])
-    outcome = {"first": "loss", "second": "win"}.get(forward.label, "tie")
-    steady = outcome == {"first": "win", "second": "loss"}.get(backward.label, "tie")
-    explanation = "\n".join(
-        f"With the {side} first, {found.label!r}: {found.explanation or 'no reason given'}"
-        for side, found in (("baseline", forward), ("candidate", backward))
-    )
-    return outcome if steady else "tie", explanation, not steady

@@ -11,8 +11,9 @@ from evalbook.errors import DataError, UsageError
 from evalbook.evaluators.fields import Fields
 from evalbook.evaluators.judges.asking import Verdict, ask, messages_for
 from evalbook.evaluators.judges.models import ReplyError, client_or_default
-from evalbook.evaluators.judges.prompts import EXAMPLE_NAMES, Prompt, Template
-from evalbook.values import canonical, decode, encode, storable
+from evalbook.evaluators.judges.prompts import EXAMPLE_NAMES, Prompt, Template, example_value
+from evalbook.records import Example
+from evalbook.values import Json, canonical, decode, encode, storable
 
 SIDES = ("first", "second")
 
@@ -51,6 +52,26 @@ class PairwiseJudge:
     ) -> None:
         self._llm, self._model, self._known, self._keep = llm, model, known, keep
         self._asking: dict[str, threading.Lock] = {}
+
+    def in_both_orders(
+        self, template: Template, fields: dict[str, Any], old: Json, new: Json
+    ) -> tuple[str, str, bool]:
+        """The candidate's outcome, its explanation, and whether the order mattered."""
+
+        def shown(*outputs: Json) -> list[str]:
+            sides, example = dict(zip(SIDES, outputs, strict=True)), Example(**fields)
+            return template.fill(
+                lambda name: sides[name] if name in sides else example_value(example, name)
+            )
+
+        forward, backward = map(self.judge, [shown(old, new), shown(new, old)])
+        outcome = {"first": "loss", "second": "win"}.get(forward.label, "tie")
+        steady = outcome == {"first": "win", "second": "loss"}.get(backward.label, "tie")
+        explanation = "\n".join(
+            f"With the {side} first, {found.label!r}: {found.explanation or 'no reason given'}"
+            for side, found in (("baseline", forward), ("candidate", backward))
+        )
+        return outcome if steady else "tie", explanation, not steady
 
     def judge(self, prompt: Prompt) -> Verdict:
         """A `DataError` concerns this question alone. Any other error would meet the rest too."""
