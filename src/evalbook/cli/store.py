@@ -1,17 +1,17 @@
 """`evalbook cache`, `copy` and `keys`."""
 
 import shlex
+from collections.abc import Iterator, Sequence
 
 import click
+from rapidfuzz.distance import Prefix
 
 from evalbook import words
 from evalbook.api.caching import clear_cache
 from evalbook.api.client import Client, client_for, location_of, store_of
 from evalbook.api.experiments import get_experiment
-from evalbook.api.finding import (
-    resolve,
-)
-from evalbook.caching.misses import latest_misses
+from evalbook.api.finding import resolve
+from evalbook.caching.misses import Mismatch, Miss, latest_misses
 from evalbook.cli.common import (
     client_option,
     confirm,
@@ -23,12 +23,15 @@ from evalbook.cli.common import (
 )
 from evalbook.errors import UsageError
 from evalbook.files.writing import EXPORT_SUFFIXES
-from evalbook.report.cache import cache_lines
 from evalbook.report.terminal import table, text
-from evalbook.rows.clock import to_datetime
+from evalbook.rows.clock import SECOND, now, to_datetime
 from evalbook.rows.keys import ROLES, KeyRow, digest_of, new_secret
+from evalbook.rows.results import CacheOutline
 from evalbook.store.copying import copy_experiment
-from evalbook.values import storable
+from evalbook.values import printable, storable
+
+_MAX_DIFFERENCES = 5
+_CHARACTERS_BEFORE = 30
 
 
 @click.group()
@@ -44,7 +47,7 @@ def info(client: str | None, as_json: bool) -> None:
     store = store_of(client_for(client))
     outline, misses = store.cache_outline(), latest_misses(store)
     if not as_json:
-        show(*map(text, cache_lines(outline, misses)))
+        show(*map(text, _cache_lines(outline, misses)))
         return
     oldest, newest = (each and to_datetime(each) for each in outline[1:])
     show_json({"entries": outline.entries, "oldest": oldest, "newest": newest, "misses": misses})
@@ -163,3 +166,39 @@ def _described(key: KeyRow) -> dict[str, object]:
 
 def _time(time: int | None) -> str:
     return f"{to_datetime(time):%F %R}" if time else ""
+
+
+def _cache_lines(outline: CacheOutline, misses: Sequence[Miss]) -> Iterator[str]:
+    if outline.oldest is None or outline.newest is None:
+        yield "The cache is empty. It keeps the calls of what is wrapped with evalbook.cached."
+        return
+    oldest, newest = (words.age((now() - each) / SECOND) for each in outline[1:] if each)
+    entries = "1 entry" if outline.entries == 1 else f"{outline.entries:,} entries"
+    yield f"{entries}. The oldest is {oldest} old, and the newest {newest}."
+    if misses:
+        example, experiment = words.brief(misses[0].example_id), misses[0].experiment_id
+        yield f"The latest misses, on the example {example} of the experiment {experiment}:"
+    for miss in misses:
+        yield ""
+        if not miss.differences:
+            yield f"{words.name(miss.call)} has no earlier entry to compare with."
+            continue
+        yield f"{words.name(miss.call)} differs from the nearest entry in"
+        for each in miss.differences[:_MAX_DIFFERENCES]:
+            yield from _difference(each)
+        if (more := len(miss.differences) - _MAX_DIFFERENCES) > 0:
+            yield f"  and {words.count(more, 'more field')}"
+
+
+def _difference(found: Mismatch) -> Iterator[str]:
+    field, stored, asked = found.field, found.stored, found.asked
+    if field.partition(".")[0] == "code":  # Only hashes of code and its values are stored.
+        kind = "function" if (asked or stored or "").startswith('"function') else "value of"
+        yield f"  the {kind} {words.name(field[5:])}" if field[5:] else "  its own code"
+        return
+    yield f"  {words.name(field)}"
+    start = max(0, Prefix.similarity(stored or "", asked or "") - _CHARACTERS_BEFORE)
+    for side, value in (("stored", stored), ("asked ", asked)):
+        shown = words.tail(value[: start + 100], start) if value else "(absent)"
+        cut = "…" if len(value or "") > start + 100 else ""
+        yield f"    {side}  {printable(shown)}{cut}"

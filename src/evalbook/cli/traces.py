@@ -1,8 +1,12 @@
 """`evalbook trace` and `traces`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
+from rich.console import Group, RenderableType
+from rich.text import Text
+from rich.tree import Tree
 
 from evalbook import words
 from evalbook.api.client import Client, client_for, store_of
@@ -28,9 +32,10 @@ from evalbook.cli.common import (
 )
 from evalbook.report.html.values import gist
 from evalbook.report.terminal import table, text
-from evalbook.report.trace import show_trace
-from evalbook.rows.clock import to_datetime
+from evalbook.rows.clock import SECOND, to_datetime
+from evalbook.rows.results import SpanRow
 from evalbook.rows.traces import TraceRow
+from evalbook.tracing.usage import ModelCall, is_replayed, model_calls
 from evalbook.values import decode
 
 
@@ -44,7 +49,7 @@ def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
     if as_json:
         show_json([span.to_record() for span in spans])
     else:
-        show(show_trace(spans))
+        show(_tree(spans))
 
 
 @click.group()
@@ -151,3 +156,31 @@ def _row(trace: TraceRow) -> tuple[object, ...]:
 
 def _time(time: int) -> str:
     return f"{to_datetime(time):%F %R}"
+
+
+def _tree(spans: Sequence[SpanRow]) -> RenderableType:
+    """The spans come each before its children."""
+    calls = {call.span_id: call for call in model_calls(spans)}
+    nodes: dict[str | None, Tree] = {}
+    roots = []
+    for span in spans:
+        label = _label(span, calls.get(span.span_id))
+        if parent := nodes.get(span.parent_id):
+            nodes[span.span_id] = parent.add(label)
+        else:
+            roots.append(nodes.setdefault(span.span_id, Tree(label)))
+    return Group(*roots)
+
+
+def _label(span: SpanRow, call: ModelCall | None) -> Text:
+    facts = [words.duration((span.end_time - span.start_time) / SECOND)]
+    if is_replayed(span):
+        facts.append("replayed")
+    if call and call.model:
+        facts.append(words.brief(call.model))
+    if call and call.tokens:
+        facts.append(f"{call.tokens.input:,} tokens in, {call.tokens.output:,} out")
+    label = text(words.brief(span.name), "bold") + text(f"  {', '.join(facts)}", "not bold dim")
+    if span.status == "ERROR":
+        label += text(f"  ERROR {words.brief(span.status_message or '', 200)}", "not bold red")
+    return label
