@@ -6,6 +6,9 @@ A page's blocks run in order, in one empty folder:
 - In `console` blocks, each line after `$ ` runs and must exit 0, or N if it ends `# exit N`.
 - Lines below a command, and a `text output` block below a `python` one, are what it must print.
   Spacing, times and ids may differ, and `...` stands for anything.
+
+Python takes longer to start than most commands to run, so a plain `evalbook` command is a fork of
+a process that has imported the command line and run nothing. Other lines go to the shell.
 """
 
 import doctest
@@ -21,6 +24,12 @@ from support import ROOT, obliging_reply
 import evalbook as eb
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_PAGES = {"README.md", "tutorial.md"}
+MARKED_PAGES = [
+    pytest.param(page, marks=() if page.name in QUICK_PAGES else pytest.mark.slow)
+    for page in PAGES
+    if re.search(r"^```(python|console)$", page.read_text(), re.M)
+]
 MODULES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
     for path in sorted(ROOT.glob("src/evalbook/**/*.py"))
@@ -28,7 +37,43 @@ MODULES = [
 ]
 
 RUNNER = r"""
-import contextlib, doctest, io, linecache, pathlib, re, subprocess, sys
+import atexit, contextlib, doctest, importlib, io, linecache, multiprocessing, os, pathlib
+import pkgutil, re, shlex, subprocess, sys, tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import evalbook._exports, evalbook.cli
+
+for module in pkgutil.iter_modules(evalbook.cli.__path__, "evalbook.cli."):
+    importlib.import_module(module.name)
+
+def run_evalbook(arguments, output):
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output.fileno(), 1)
+    os.dup2(output.fileno(), 2)
+    sys.argv = arguments
+    try:
+        evalbook.cli.main(prog_name="evalbook")
+    finally:
+        atexit._run_exitfuncs()  # A forked process would skip them.
+
+def run(command):
+    with tempfile.TemporaryFile() as output:
+        if command.startswith("evalbook ") and not re.search(r"[<>|&;$*]", command):
+            arguments = shlex.split(command, comments=True)
+            process = FORK.Process(target=run_evalbook, args=(arguments, output))
+            process.start()
+            process.join()
+            code = process.exitcode
+        else:
+            code = subprocess.run(
+                command, shell=True, input="", stdout=output, stderr=output
+            ).returncode
+        output.seek(0)
+        return code, output.read().decode()
+
+FORK = multiprocessing.get_context("fork")
+terminal = ProcessPoolExecutor(1, FORK)
+terminal.submit(int).result()  # Forks now, before a block has imported or opened anything.
 
 def require(shown, printed):
     varying = r"\b[\d.]+ (µs|ms|s)\b|\b[0-9a-f]{12}\b|─+"
@@ -52,16 +97,13 @@ for number, (info, body) in enumerate(blocks):
         for part in re.split(r"^\$ ", body.replace("\\\n", ""), flags=re.M)[1:]:
             command, _, shown = part.partition("\n")
             wanted = re.search(r"# exit (\d+)$", command)
-            done = subprocess.run(
-                command, shell=True, input="", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            )
-            said = done.stdout.decode()
-            assert done.returncode == int(wanted[1] if wanted else 0), f"{command}\n{said}"
+            code, said = terminal.submit(run, command).result()
+            assert code == int(wanted[1] if wanted else 0), f"{command}\n{said}"
             require(shown.strip() or "...", said)
 """
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MARKED_PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, script, model, monkeypatch):
     model.respond = obliging_reply
     monkeypatch.delenv("EVALBOOK_URL")
@@ -73,6 +115,12 @@ def test_a_pages_examples_run(page, script, model, monkeypatch):
 def test_a_page_that_shows_other_output_fails(home, start):
     (home / "page.md").write_text("```console\n$ echo 0.75 in 3 ms\n0.57 in 4 ms\n```\n")
     assert "But it prints:\n0.75" in start(RUNNER, "page.md").communicate()[1]
+
+
+def test_a_page_whose_command_fails_fails(home, start):
+    (home / "page.md").write_text("```console\n$ evalbook experiments show absent\n```\n")
+    error = start(RUNNER, "page.md").communicate()[1]
+    assert re.search(r"AssertionError: evalbook experiments show absent\n.*absent", error, re.S)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
