@@ -45,38 +45,42 @@ plugins:
             signature_crossrefs: true
 
 nav:
-  - Start:
+  - Get started:
       - evalbook: index.md
       - tutorial.md
       - concepts.md
-  - Measure:
+  - Run:
       - datasets.md
       - running.md
+      - attachments.md
+      - tracing.md
+  - Score:
       - evaluators.md
       - judges.md
-      - labels.md
       - agents.md
-      - media.md
-      - resuming.md
-      - caching.md
-      - tracing.md
-      - production.md
+      - labels.md
   - Decide:
-      - verdicts.md
+      - comparing.md
       - findings.md
       - sweeps.md
       - ci.md
-      - pages.md
-  - Keep and share:
+      - web-ui.md
+  - Save time and money:
+      - resuming.md
+      - caching.md
+      - parallel.md
+  - Move data in and out:
+      - production.md
       - importing.md
       - export.md
-      - storage.md
-      - team.md
-      - hosting.md
-      - tags.md
       - phoenix.md
+  - Work as a team:
+      - storage.md
+      - server.md
+      - hosting.md
   - Look up:
       - reference.md
       - commands.md
-      - performance.md
+      - statistics.md
+      - benchmarks.md
       - development.md

@@ -18,8 +18,10 @@ def on_files(files, config):
         files.append(File.generated(config, name, abs_src_path=str(path)))
 
 
-def on_page_markdown(markdown, **_):
-    """`norun` and `output` are for the tests, and would spoil a fence."""
+def on_page_markdown(markdown, page, **_):
+    """Each line of the reference becomes a full entry, and the tests' words leave the fences."""
+    if page.file.src_uri == "reference.md":
+        markdown = re.sub(r"^- `([\w.]+)`: .*", r"::: evalbook.\1", markdown, flags=re.M)
     markdown = re.sub(r"^(```\w+) (norun|output)$", r"\1", markdown, flags=re.M)
     return markdown.replace("](../README.md", "](index.md").replace("](../", "](")
 

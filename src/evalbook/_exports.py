@@ -1,4 +1,7 @@
-"""Every public name. Add sparingly: a program that follows the docs must keep working."""
+"""Every public name. Add sparingly: a program that follows the docs keeps working.
+
+A break comes only where users gain, with its upgrade step in CHANGELOG.md.
+"""
 
 from evalbook.analysis.agreement import Agreement
 from evalbook.analysis.changes import Change

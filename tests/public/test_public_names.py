@@ -69,6 +69,10 @@ def test_every_type_that_users_get_can_be_imported():
     assert {eb.Agreement, eb.Evaluator, eb.Judgement} < ours <= set(CLASSES)
 
 
-def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: (.+)", (ROOT / "docs/reference.md").read_text(), re.M)
-    assert sorted(listed) == sorted(PUBLIC)
+def test_the_reference_has_every_public_name_with_its_docstrings_first_line():
+    listed = re.findall(r"^- `([\w.]+)`: (.+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert sorted(f"evalbook.{name}" for name, _ in listed) == sorted(PUBLIC)
+    for name, line in listed:
+        public = PUBLIC[f"evalbook.{name}"]
+        if inspect.isfunction(public) or public in CLASSES:
+            assert line == inspect.getdoc(public).splitlines()[0], f"Update the line of {name}."
