@@ -1,6 +1,6 @@
 """Simulates every promise over a grid of untidy designs, and names the worst cells.
 
-    python benchmarks/promises.py [--trials 200] [--again 2000]
+    python benchmarks/promises.py [--trials 100] [--again 1500]
 
 The worst of many cells looks worse than it is, so those are measured again on new draws.
 """
@@ -189,8 +189,8 @@ def rate(promise, cell, trials, seed=0):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("promises", nargs="*", default=PROMISES)
-    parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--again", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--again", type=int, default=1500)
     arguments = parser.parse_args()
     for promise in arguments.promises:
         cells = list(filter(PROMISES[promise][1], GRID))

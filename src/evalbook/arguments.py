@@ -2,11 +2,22 @@
 
 import math
 import numbers
+import re
+from datetime import timedelta
 from typing import Any
 
 from evalbook import words
 from evalbook.errors import UsageError
 from evalbook.values import storable
+
+_AGE = re.compile(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def age_in(text: str) -> timedelta | None:
+    """Such as `90m` or `7d`."""
+    found = _AGE.fullmatch(text.strip())
+    return found and timedelta(**{_UNITS[found[2]]: float(found[1])})
 
 
 def is_finite(value: Any) -> bool:

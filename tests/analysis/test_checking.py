@@ -83,7 +83,7 @@ def test_a_margin_forgives_a_small_sure_loss_and_refuses_a_possible_large_one():
     assert eb.check(few, baseline=old, strict=False).verdict == "inconclusive"
     assert "may have lost up to 0.278" in reasons(few, baseline=old, margin={"score": 0.05})[0]
     old, new = replayed([0.5, 0.6]), replayed([0.5, 0.6])
-    assert "more than its margin" in reasons(new, baseline=old, margin={"score": 0.05})[0]
+    assert "too few examples" in reasons(new, baseline=old, margin={"score": 0.1})[0]
 
 
 def test_a_margin_that_could_never_fail_is_refused():

@@ -206,3 +206,14 @@ def test_a_narrow_console_gets_the_check_and_its_files_whole(script, monkeypatch
         assert "\\u5317\\u4eac" in (home / name).read_text("cp1252")
     timed = [each for each in ElementTree.parse("evals.xml").iter() if each.tag.startswith("test")]
     assert len(timed) == 6 and all(float(each.get("time")) >= 0 for each in timed)
+
+
+def test_a_baseline_with_hashes_of_an_earlier_release_serves_until_a_score_shows_a_change():
+    old = run(numbers(20), right_below(10), [correct])
+    store, record = old._stored()
+    earlier = record.evaluators["correct"]
+    earlier = replace(earlier, code=replace(earlier.code, fingerprint={"": "function 0123abcd"}))
+    assert store.replace_experiment(replace(record, evaluators={"correct": earlier}), None)
+    assert eb.check(run(numbers(20), right_below(10), [correct]), baseline=old)
+    loosened = run(numbers(20), right_below(10), {"correct": lambda output: True})
+    assert "not the one that scored the baseline" in reasons(loosened, baseline=old)

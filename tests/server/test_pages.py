@@ -116,7 +116,7 @@ def test_a_wrong_address_is_explained(site, home):
         f"{dataset}/versions?from=9": (404, "no version '9'"),
         f"/runs/{experiment.id}-7-1": (404, "no run"),
         "/compare": (400, "takes two experiments"),
-        "/compare?baseline=first&candidate=first": (404, "Only one experiment"),
+        "/compare?baseline=first&candidate=first": (404, "no other experiment 'first'"),
         f"{pair}&by=topics": (400, "Did you mean 'topic'?"),
         f"{pair}&on=scor": (400, "Did you mean 'score'?"),
         f"{pair}&by=topic&slice=7": (400, "Choose from '0', '1'"),

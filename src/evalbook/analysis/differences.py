@@ -129,6 +129,8 @@ def possible_loss(
     both = ~np.isnan(old + new)
     if not both.any() or not (span := scores.span):
         return None
+    if not scores.has_range and least_p(int(both.sum())) > alpha:  # So few show no range.
+        return None
     gains = scores.sign * differences(old[both], new[both])
     span = max(span, -float(gains.min()))
     return -lowest_mean(gains, span, alpha, None if clusters is None else clusters[both])

@@ -14,11 +14,20 @@ class Reported:
     """
 
     def to_markdown(self) -> str:
-        """The printed form, for a pull-request comment."""
+        """The printed form, for a pull-request comment.
+
+        >>> experiment = run_experiment([{"input": "a"}], str.upper, progress=False)
+        >>> experiment.summary().to_markdown().startswith("**upper: completed")
+        True
+        """
         return str(_forms().as_markdown(self))
 
     def to_dict(self) -> dict[str, Json]:
-        """Every field as strict JSON, and the opening sentence as `headline`."""
+        """Every field as strict JSON, and the opening sentence as `headline`.
+
+        >>> run_experiment([{"input": "a"}], str.upper, progress=False).summary().to_dict()["runs"]
+        1
+        """
         fields = described(to_json(self._fields(), type(self).__name__))
         return {"headline": _forms().headline(self), **fields}
 

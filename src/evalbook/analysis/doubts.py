@@ -10,7 +10,7 @@ import numpy as np
 from evalbook.analysis.lineup import Lineup
 from evalbook.analysis.pairing import PairedScores, Pairing
 from evalbook.analysis.results import FIRST_OUTPUT, LATENCY, Indices, Results, RunGrid
-from evalbook.binding.fingerprints.changes import changed_parts, corrections
+from evalbook.binding.fingerprints.changes import changed_parts, corrections, is_known
 from evalbook.rows.datasets import hash_text, sample_rank
 from evalbook.store.paging import by_position, chunks, run_pages
 from evalbook.store.protocol import RunQuery
@@ -67,27 +67,33 @@ def _changed_evaluator(
 ) -> Iterator[Doubt]:
     old, new = baseline.metrics[name].evaluator, candidate.metrics[name].evaluator
     changed, corrected = changed_parts(old.code, new.code), corrections(old.code, new.code)
-    if not changed and not corrected:
+    # An earlier release's hashes say nothing, so then only the scores can show a change.
+    is_unknown = bool(old.code.fingerprint) and not is_known(old.code) and new.kind == "CODE"
+    if not (changed or corrected or is_unknown):
         return
     moves = list(_moves_on_equal_outputs(baseline, candidate, pairing, name, sign))
+    gains = [ordinal for ordinal, gained in moves if gained]
+    certain = bool(gains) and new.kind == "CODE" and not _called_a_model(candidate, name, gains)
+    advice = "Score both with one version"
     if changed:
         message = (
             f"The two sides used different code for the evaluator {name!r} (the "
             f"{', the '.join(changed)}), so a difference may be the evaluator's."
         )
-        advice = "Score both with one version"
-    else:
+    elif corrected:
         message = f"evalbook's {' and '.join(corrected)} changed between the two sides' scoring."
         advice = "Score the older side again"
+    elif certain:
+        message = f"The evaluator {name!r} is not the one that scored the baseline."
+    else:
+        return
     reference, code = baseline.reference or baseline.record.id, new.code.location
     command = shlex.join(["evalbook", "evaluate", reference, "-e", code or "FILE.py:EVALUATOR"])
-    gains = [ordinal for ordinal, gained in moves if gained]
     if moves:
         message += (
             f" On {name!r}, the same output scored differently for {len(moves):,} of the examples, "
             f"and better in the candidate for {len(gains):,}."
         )
-    certain = bool(gains) and new.kind == "CODE" and not _called_a_model(candidate, name, gains)
     yield Doubt(f"{name} scored alike on both sides", f"{message} {advice}: {command}", certain)
 
 

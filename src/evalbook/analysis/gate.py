@@ -274,8 +274,8 @@ def _metric(name: str, found: Difference, margin: float | None) -> Condition:
         return Condition(title, True, f"{name!r} is {state} than the baseline: {_move(found)}.")
     if (loss := largest_loss(found)) is None:
         message = (
-            f"{name!r} has the same score everywhere, so nothing shows how far it could fall. "
-            "For a margin, declare its range: as_evaluator(..., bounds=(low, high))."
+            f"{name!r} has too few examples, or too few different scores, to show how far it "
+            "could fall. For a margin, declare its range: as_evaluator(..., bounds=(low, high))."
         )
         return _sound(title, False, message)
     relation = "within" if loss <= margin else "more than"

@@ -75,16 +75,19 @@ class PairedScores:
     @property
     def span(self) -> float:
         """How far a score can move: by its bounds or, without any, by the scores that were seen."""
-        seen = np.concatenate([self.baseline.runs, self.candidate.runs], axis=None)
-        ends = self.bounds or ((0, 1) if is_binary(seen) else ())
-        return float(np.nanmax(seen := np.append(seen, ends)) - np.nanmin(seen))
+        ends = (self.bounds or (0, 1)) if self.has_range else ()
+        seen = np.concatenate([self.baseline.runs, self.candidate.runs, ends], axis=None)
+        return float(np.nanmax(seen) - np.nanmin(seen))
+
+    @property
+    def has_range(self) -> bool:
+        sides = self.baseline, self.candidate
+        return bool(self.bounds) or all(is_binary(side.runs) for side in sides)
 
     @property
     def is_skewed(self) -> bool:
         """Times, costs and errors have a floor and no ceiling, so a few outliers rule the mean."""
-        if self.direction == "maximize" or self.bounds:
-            return False
-        return not (is_binary(self.baseline.runs) and is_binary(self.candidate.runs))
+        return self.direction == "minimize" and not self.has_range
 
 
 def pair_examples(

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
 from evalbook.api.client import ClientLike, client_for, store_of
+from evalbook.arguments import age_in
 from evalbook.binding.evaluator import Evaluator
 from evalbook.caching.clients import cached_client, is_client
 from evalbook.caching.functions import cached_function
@@ -17,7 +17,6 @@ from evalbook.values import to_json
 
 Wrapped = TypeVar("Wrapped")
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _NOT_GIVEN: Any = ...
 
 
@@ -90,8 +89,7 @@ def _require_function(given: object) -> None:
 
 
 def _microseconds(age: object) -> int:
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", age) if isinstance(age, str) else None
-    span = timedelta(**{_UNITS[found[2]]: float(found[1])}) if found else age
+    span = age_in(age) if isinstance(age, str) else age
     if not isinstance(span, timedelta) or span < timedelta():
         raise UsageError(
             f"older_than must be an age such as 90m, 12h, 30d or 2w, or a timedelta, not {age!r}."

@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 from evalbook import words
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, location_of, store_of
 from evalbook.api.experiments import find_run
-from evalbook.arguments import read_name, require_count, require_seed
+from evalbook.arguments import age_in, read_name, require_count, require_seed
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.importers.otlp_files import spans_in_file
 from evalbook.records import Span, Trace
@@ -28,8 +27,6 @@ from evalbook.values import storable, to_json
 
 Moment: TypeAlias = datetime | date | timedelta | str
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_AGE = re.compile(r"(\d+(?:\.\d+)?) ?([smhdw])")
 
 # A run's words for the same two are taken too.
 _STATUSES: dict[str, Literal["OK", "ERROR"]] = {
@@ -59,8 +56,8 @@ def _as_datetime(given: object) -> datetime:
             return datetime.combine(given, time(), UTC)
         case timedelta() if given >= timedelta():
             return datetime.now(UTC) - given
-        case str() if age := _AGE.fullmatch(given.strip()):
-            return _as_datetime(timedelta(**{_UNITS[age[2]]: float(age[1])}))
+        case str() if (age := age_in(given)) is not None:
+            return _as_datetime(age)
         case str():
             moment = datetime.fromisoformat(given.strip().removesuffix(" UTC"))
             return moment.replace(tzinfo=moment.tzinfo or UTC)

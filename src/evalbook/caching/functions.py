@@ -17,7 +17,7 @@ from cachetools import LRUCache
 from evalbook.binding.fingerprints.changes import State, state_of
 from evalbook.binding.fingerprints.inputs import WATCH, Watch, file_name, present
 from evalbook.binding.fingerprints.objects import is_users_object
-from evalbook.binding.fingerprints.parts import UNSEEN, Parts, listed, unseen_in
+from evalbook.binding.fingerprints.parts import UNSEEN, Parts, unseen_in
 from evalbook.binding.fingerprints.walk import Walk, fingerprint
 from evalbook.binding.signature import is_async, name_of, signature_of
 from evalbook.caching.calls import ENCLOSING, Draw, Draws, Enclosing, current_draws, digest, finish
@@ -26,6 +26,7 @@ from evalbook.errors import DataError
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.sections import recording, replay
 from evalbook.values import Converter, Json, decode, encode, from_inlined, inlined, to_json
+from evalbook.words import listed
 
 
 class _Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from evalbook.binding.fingerprints.changes import (
     is_known,
     unverified,
 )
-from evalbook.binding.fingerprints.parts import listed, unseen_in
+from evalbook.binding.fingerprints.parts import unseen_in
 from evalbook.binding.fingerprints.walk import fingerprint
 from evalbook.binding.steps import Step
 from evalbook.caching.calls import Cache
@@ -26,6 +26,7 @@ from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position
 from evalbook.store.protocol import Store
 from evalbook.values import Json, canonical
+from evalbook.words import listed
 
 _QUICK_MICROSECONDS = 1000
 _EVALUATIONS_TO_KNOW = 20

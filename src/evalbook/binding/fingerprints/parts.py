@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -114,13 +113,3 @@ def is_blank(stored: str | None) -> bool:
 
 def unseen_in(parts: Parts) -> list[str]:
     return [name for name, part in parts.items() if part == UNSEEN]
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def is_below(name: str, places: Collection[str]) -> bool:
-    """Whether a place lies within one of those, as `a.b[0]` does in `a`."""
-    return any(step.start() and name[: step.start()] in places for step in _STEP.finditer(name))
