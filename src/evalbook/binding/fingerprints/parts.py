@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -113,3 +114,8 @@ def is_blank(stored: str | None) -> bool:
 
 def unseen_in(parts: Parts) -> list[str]:
     return [name for name, part in parts.items() if part == UNSEEN]
+
+
+def is_below(name: str, places: Collection[str]) -> bool:
+    """Whether a place lies within one of those, as `a.b[0]` does in `a`."""
+    return any(step.start() and name[: step.start()] in places for step in _STEP.finditer(name))
