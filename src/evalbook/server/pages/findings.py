@@ -17,6 +17,8 @@ from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.store.liveness import status_of
 
 _EXAMPLES_PER_PAGE = 50
+# What the page with the findings was asked. The way back to it must ask the same.
+_QUESTION = ("by", "slice", "show", "summary", "search")
 
 router = new_router()
 
@@ -25,7 +27,7 @@ router = new_router()
 def finding(visit: Visiting) -> Response:
     baseline, record, explanation, found = _read_finding(visit)
     pager = visit.pager(_EXAMPLES_PER_PAGE).of(len(found.example_ids))
-    asked = {name: visit.text(name) for name in ("on", "summary", "search")}
+    asked = {name: visit.text(name) for name in ("on", *_QUESTION)}
     return visit.show(
         "finding",
         dataset=dataset_row(visit.request.app.state.client, record.selection.dataset_id),
@@ -68,8 +70,7 @@ def findings_section(
         baseline=baseline and baseline.id,
         experiment=record.id,
         on=explanation._subject.metric,
-        summary=visit.text("summary"),
-        search=visit.text("search"),
+        **{name: visit.text(name) for name in _QUESTION},
     )
     return {"explained": explained(explanation, EXAMPLES_SHOWN), "address": address}
 
