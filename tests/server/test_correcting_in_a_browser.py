@@ -48,6 +48,13 @@ def save(page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+def refused(page, reason):
+    page.get_by_role("button", name="Save as a new version").click()
+    expect(page.locator("form[aria-busy]")).to_have_count(0)
+    expect(page.get_by_role("alert").last).to_contain_text(reason)
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
 def test_a_regression_is_corrected_and_scored_again(browser, url, cli, home):  # noqa: F811
     (home / "it's mine.py").write_text(CODE)
     for name in ("old", "new"):
@@ -93,8 +100,7 @@ def test_invalid_json_keeps_what_was_typed(browser, url):  # noqa: F811
             ("[]", "must be a dict"),
         ]:
             page.get_by_label("Metadata").fill(wrong)
-            save(page)
-            expect(page.locator("#edit")).to_contain_text(said)
+            refused(page, said)
             expect(page.get_by_label("Metadata")).to_have_value(wrong)
         assert len(eb.get_dataset("d").versions()) == 1
         page.get_by_label("Metadata").fill('{"n": 2}')
@@ -124,12 +130,11 @@ def test_neither_of_two_edits_is_lost(browser, url):  # noqa: F811
         )
         page.get_by_label("Expected").fill("大阪")
         page.get_by_label("Input: empty").fill("mine")
-        save(page)
-        expect(page.get_by_role("alert")).to_contain_text("Somebody else changed this example")
+        refused(page, "Somebody else changed this example")
         expect(page.locator("#edit .halves", has_text="Expected")).to_contain_text("奈良")
         assert stored().output == "奈良"
         dataset.update_example("問 1&", output={"now": "a dict"})
-        save(page)
+        refused(page, "Somebody else changed this example")
         expect(page.get_by_label("Expected (JSON)")).to_have_value('"大阪"')
         save(page)
         assert encode(stored().input) == encode(AWKWARD | {"digits": "8", "empty": "mine"})
@@ -137,8 +142,7 @@ def test_neither_of_two_edits_is_lost(browser, url):  # noqa: F811
 
         dataset.remove_examples("問 1&")
         page.get_by_label("Expected").fill("too late")
-        save(page)
-        expect(page.get_by_role("alert")).to_contain_text("removed this example")
+        refused(page, "removed this example")
         expect(page.get_by_label("Expected")).to_have_value("too late")
         assert len(eb.get_dataset("d")) == 1
 

@@ -208,21 +208,3 @@ def test_labels_go_to_the_metric_that_the_page_names(page):
     assert labels(experiment, "ok_human") == []
     click(page, re.compile("^ok$"))
     assert page.inner_text("aside code") == "ok_human"
-
-
-def test_saving_with_an_old_key_leads_to_signing_in_and_back(browser, home):  # noqa: F811
-    experiment = run(numbers(2), double, [correct], experiment_name="it")
-    with served(home / "store.db", "sesame") as url, visiting(browser, url) as page:
-        page.goto("/experiments/it/labels?at=2")
-        page.get_by_label("API key").fill("sesame")
-        press(page, "Enter")
-        page.context.add_cookies([{"name": "evalbook", "value": "of the old key", "url": url}])
-        page.get_by_label("Note").fill("long thought")
-        click(page, "False", "button")
-        expect(page.get_by_role("status")).to_contain_text("not saved")
-        assert labels(experiment, "correct_human") == []
-        page.get_by_label("API key").fill("sesame")
-        press(page, "Enter")
-        expect(page.locator("h2")).to_have_text("Sample 2 of 2")
-        press(page, "2")
-    assert labels(experiment, "correct_human") == [(0, "False", "long thought")]

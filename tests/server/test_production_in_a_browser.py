@@ -66,7 +66,7 @@ def test_the_whole_loop(browser, url, model):  # noqa: F811
         for _ in range(2):  # The second time, the box is empty.
             with page.expect_navigation():
                 page.get_by_role("button", name="Add to dataset").click()
-            expect(page.get_by_role("status")).to_contain_text("We do.")
+            expect(page.locator("#keep")).to_contain_text("We do.")
 
     steps["keep"]()
     dataset = eb.get_dataset("regressions")

@@ -35,8 +35,8 @@ def test_an_editor_renames_and_tags_and_the_history_says_who(browser, home):  # 
         page.get_by_role("textbox", name="Description").fill("eins\n二")
         click(page, "Save")
         page.get_by_text("Rename, describe or tag").click()
-        page.get_by_label("Tag", exact=True).fill("<i>prod")
-        click(page, "Move it here")
+        page.get_by_label("Tag to move here").fill("<i>prod")
+        click(page, "Save")
         found = eb.get_experiment("@<i>prod")
         assert (found.id, found.name, found.description) == (experiment.id, '<b>"neu"', "eins\n二")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalbook.analysis.results import Indices, Results, ScoreGrid
+from evalbook.analysis.results import Flags, Indices, Results, ScoreGrid
 from evalbook.rows.datasets import hash_text
 
 _KEYS = "123456789abcdefghijk"
@@ -65,6 +65,12 @@ def sample_order(results: Results, judge: ScoreGrid | None) -> Indices:
     generator = np.random.RandomState(int(hash_text(results.record.id)[:8], 16))
     order = generator.permutation(eligible.size)
     return order[eligible[order]]
+
+
+def next_open(done: Flags, after: int) -> int:
+    """The next place to label, counted from 1 and going round. Past the end if there is none."""
+    places = np.flatnonzero(~done) + 1
+    return int([*places[places > after][:1], *places[:1], done.size + 1][0])
 
 
 def answers_for(judge: ScoreGrid | None) -> Answers:

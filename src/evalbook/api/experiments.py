@@ -377,12 +377,17 @@ def update_experiment(
         raise UsageError("There is nothing to change. Give a name or a description.")
     if not isinstance(description, str | None):
         raise UsageError(f"A description is text, not {type(description).__name__}.")
-    name = None if name is None else read_name(name, "experiment")
     [(client, record, _)] = resolve(experiment, client=client)
-    if name and name.startswith("@") and name != record.name:
-        raise UsageError(f"The name {name!r} would hide a tag. Leave out the @, or set that tag.")
+    name = None if name is None else read_new_name(name, record)
     store_of(client).describe_experiment(record.id, name, description and storable(description))
     return _read_again(client, record.id)
+
+
+def read_new_name(given: object, record: ExperimentRecord) -> str:
+    name = read_name(given, "experiment")
+    if name.startswith("@") and name != record.name:
+        raise UsageError(f"The name {name!r} would hide a tag. Leave out the @, or set that tag.")
+    return name
 
 
 def _read_again(client: Client, experiment_id: str) -> Experiment:

@@ -56,6 +56,8 @@ def _as_datetime(given: object) -> datetime:
             return datetime.combine(given, time(), UTC)
         case timedelta() if given >= timedelta():
             return datetime.now(UTC) - given
+        case str() if given.strip().lower() == "now":
+            return datetime.now(UTC)
         case str() if (age := age_in(given)) is not None:
             return _as_datetime(age)
         case str():

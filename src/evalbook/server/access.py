@@ -113,7 +113,9 @@ class Access:
         is_form = request.headers.get("content-type") == "application/x-www-form-urlencoded"
         if self.sign_in_path and is_browser and (request.method == "GET" or is_form):
             wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
-            query = urlencode({"next": wanted.removesuffix(b"?")}) + "&unsaved=1" * is_form
+            query = urlencode({"next": wanted.removesuffix(b"?")})
+            if is_form:  # Its own address may be no page.
+                query = urlencode({"next": referring_page(request), "unsaved": 1})
             return RedirectResponse(f"{self.sign_in_path}?{query}", 303)
         return PlainTextResponse(
             "This server needs a valid API key, as the header `Authorization: Bearer KEY`.",
@@ -143,6 +145,12 @@ class Guard:
             return await outcome(scope, receive, send)
         with acting_for(outcome):
             return await self._app(scope, receive, send)
+
+
+def referring_page(request: Request) -> str:
+    """The address of this server's page that led to a request, or else of the front page."""
+    host, _, address = request.headers.get("referer", "").partition("://")[2].partition("/")
+    return f"/{address}" if host == request.headers.get("host") else "/"
 
 
 def _role_for(request: Request) -> str | None:

@@ -10,7 +10,10 @@ from evalbook.rows.datasets import hash_text
 
 # A file's address holds a hash of its content, so a browser may keep it.
 _HEADERS = {"cache-control": "private, max-age=31536000", "x-content-type-options": "nosniff"}
-_PARTS = {"pages.css": ["pages.css"], "pages.js": ["keys.js", "live.js", "labels.js"]}
+_PARTS = {
+    "pages.css": ["pages.css", "forms.css"],
+    "pages.js": ["keys.js", "live.js", "forms.js", "labels.js"],
+}
 
 router = APIRouter()
 

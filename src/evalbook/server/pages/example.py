@@ -5,14 +5,13 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
-from urllib.parse import parse_qsl
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from fastapi import Depends, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi import Response
 
 from evalbook.api.datasets import dataset_row, find_version
+from evalbook.datasets import curation
 from evalbook.datasets.edits import corrected, same
 from evalbook.errors import DataError, NotFoundError, UsageError
 from evalbook.files.json_files import decode_typed
@@ -21,9 +20,10 @@ from evalbook.report.html.diff import side_by_side
 from evalbook.report.html.values import Shown
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection, VersionRow
 from evalbook.rows.experiments import ExperimentRecord
+from evalbook.server.pages.forms import Submission, Submitted, about, plain_lines
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.store.paging import examples_by_id, experiment_by_id
-from evalbook.store.protocol import Conflict, Outage
+from evalbook.store.protocol import Conflict
 from evalbook.values import Converter, Json, canonical, decode, encode, printable
 
 TITLES = {"input": "Input", "output": "Expected", "metadata": "Metadata", "splits": "Splits"}
@@ -53,7 +53,7 @@ class Box(NamedTuple):
         if typed == self.text:
             return self.value
         if self.kind == "json":
-            return _json_value(typed)
+            return json_value(typed)
         if self.kind == "lines":
             return [line.strip() for line in typed.split("\n") if line.strip()]
         return typed.replace("\n", "\r\n") if "\r\n" in (self.value or "") else typed
@@ -71,19 +71,14 @@ def boxes_of(example: Example, *, as_json: bool) -> list[Box]:
     ]
 
 
-def read_boxes(
-    example: Example, boxes: list[Box], typed: Mapping[str, str]
-) -> tuple[dict[str, Json], dict[str, str]]:
-    """The fields that changed, and what is wrong with each box that cannot be read."""
-    fields, problems = {field: example[field] for field in TITLES}, {}
+def read_boxes(example: Example, boxes: list[Box], typed: Mapping[str, str]) -> dict[str, Json]:
+    """The fields that changed."""
+    fields = {field: example[field] for field in TITLES}
     for box in boxes:
-        try:
+        with about(box.name):
             value = box.read(typed.get(box.name, box.text))
-        except DataError as error:
-            problems[box.name] = str(error)
-        else:
-            fields[box.field] = value if box.key is None else fields[box.field] | {box.key: value}
-    return {name: new for name, new in fields.items() if not same(new, example[name])}, problems
+        fields[box.field] = value if box.key is None else fields[box.field] | {box.key: value}
+    return {name: new for name, new in fields.items() if not same(new, example[name])}
 
 
 def merged(base: Example, mine: Example, theirs: Example) -> Example:
@@ -92,11 +87,6 @@ def merged(base: Example, mine: Example, theirs: Example) -> Example:
     roles = ("input", "output", "metadata")
     values = {role: _merged(base[role], mine[role], theirs[role]) for role in roles}
     return replace(theirs, **values, splits=sorted({*theirs.splits} - dropped | added))
-
-
-def plain_lines(text: str) -> str:
-    """A browser sends each line break as CR LF, whatever it was given."""
-    return re.sub("\r\n?", "\n", text)
 
 
 def _merged(base: Json, mine: Json, theirs: Json) -> Json:
@@ -140,7 +130,7 @@ def _visible(character: str) -> str:
     return character if printable(character) == character else f"\\u{ord(character):04x}"
 
 
-def _json_value(text: str) -> Json:
+def json_value(text: str) -> Json:
     converter = Converter()
     converter.convert(decode_typed(text), "The value")
     if converter.saw_nonfinite:
@@ -162,43 +152,48 @@ class Rescoring(NamedTuple):
     input_changed: bool
 
 
-async def _typed(request: Request) -> dict[str, str]:
-    """The framework's own reader would refuse a box of more than a megabyte."""
-    pairs = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
-    return {name: plain_lines(text) for name, text in pairs}
-
-
 @router.post("/datasets/{reference}/examples")
-def save(
-    visit: Visiting, reference: str, typed: Annotated[dict[str, str], Depends(_typed)]
-) -> Response:
+def save(visit: Visiting, reference: str, form: Submitted) -> Response:
     client = visit.request.app.state.client
     dataset = dataset_row(client, reference)
     version = find_version(client, dataset, visit.text("version"))
-    base = _require(visit, dataset, version).to_example()
-    fields, problems = read_boxes(base, boxes_of(base, as_json=_wants_json(visit)), typed)
-    if problems:
-        return show_example(visit, dataset, version, 400, typed=typed, problems=problems)
+    row = _require(visit, dataset, version)
+    if form["remove"]:
+        return _remove(visit, form, dataset, row)
+    base = row.to_example()
+    fields = read_boxes(base, boxes_of(base, as_json=_wants_json(visit)), form.typed)
     if not fields:
-        return RedirectResponse(visit.here(saved="nothing"), 303)
+        return form.saved(visit.here(saved="nothing"))
+    for name in fields.keys() & {"metadata", "splits"}:
+        with about(name):
+            corrected(base, {name: fields[name]})
+    mine = corrected(base, fields)
     try:
-        mine = corrected(base, fields)
         saved = visit.store.edit_dataset(dataset.id, [mine], [], version.id)
-    except (DataError, NotFoundError, UsageError, Outage) as error:
-        return show_example(visit, dataset, version, 400, typed=typed, refusal=str(error))
     except Conflict:
-        return _show_conflict(visit, dataset_row(client, dataset.id), version, mine, typed)
-    return RedirectResponse(visit.here(version=saved.id, saved="version", form=None), 303)
+        return _show_conflict(visit, dataset_row(client, dataset.id), version, mine)
+    return form.saved(visit.here(version=saved.id, saved="version", form=None))
+
+
+def _remove(visit: Visit, form: Submission, dataset: DatasetRow, row: ExampleRow) -> Response:
+    if current := _find(visit, dataset, dataset.version_id):
+        if current.digest != row.digest:
+            raise UsageError(
+                "Somebody changed this example since the page was opened. "
+                "Look at it in the current version first."
+            )
+        curation.remove(visit.store, dataset, [row.id])
+    return form.saved(visit.here(), "Removed the example. Earlier versions still have it.")
 
 
 def show_example(
     visit: Visit, dataset: DatasetRow, version: VersionRow, status: int = 200, **form: Any
 ) -> Response:
-    """`form` has what was typed, and why it is not saved."""
+    """After a conflict, `form` has the joined edits as `typed`, and the other one as `theirs`."""
     row = _require(visit, dataset, version)
     current, example = _find(visit, dataset, dataset.version_id), row.to_example()
     is_current = current is not None and current.digest == row.digest
-    blank: dict[str, Any] = {"typed": {}, "problems": {}, "refusal": None, "theirs": {}}
+    blank: dict[str, Any] = {"typed": {}, "theirs": {}}
     form = blank | {"as_json": _wants_json(visit)} | form
     return visit.show(
         "example",
@@ -222,13 +217,12 @@ def changes_between(old: ExampleRow, new: ExampleRow) -> dict[str, tuple[Shown, 
 
 
 def _show_conflict(
-    visit: Visit, dataset: DatasetRow, version: VersionRow, mine: ExampleRow, typed: dict[str, str]
+    visit: Visit, dataset: DatasetRow, version: VersionRow, mine: ExampleRow
 ) -> Response:
     """The other edit, and a form on top of it that holds both."""
     base, theirs = _require(visit, dataset, version), _find(visit, dataset, dataset.version_id)
     if theirs is None:
-        refusal = "Somebody removed this example from the dataset while you were editing it."
-        return show_example(visit, dataset, version, 409, typed=typed, refusal=refusal)
+        raise UsageError("Somebody removed this example from the dataset while you edited it.")
     both = merged(base.to_example(), mine.to_example(), theirs.to_example())
     shapes = [
         [(box.name, box.key, box.kind) for box in boxes_of(each, as_json=False)]
@@ -242,7 +236,6 @@ def _show_conflict(
         409,
         typed={box.name: box.text for box in boxes_of(both, as_json=as_json)},
         as_json=as_json,
-        refusal="Somebody else changed this example while you were editing it.",
         theirs=changes_between(base, theirs),
     )
 

@@ -1,23 +1,22 @@
 """An experiment's overview, its name and tags, and its runs."""
 
-import re
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
-from fastapi import Form, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi import Response
+from fastapi.responses import PlainTextResponse
 
 from evalbook.analysis.summary import step_costs
 from evalbook.api.datasets import dataset_row
-from evalbook.api.experiments import described, find_run, tag_experiment, update_experiment
+from evalbook.api.experiments import find_run, read_new_name, tag_experiment, update_experiment
 from evalbook.api.traces import find_trace
 from evalbook.errors import NotFoundError, UsageError
-from evalbook.records import ExperimentInfo
 from evalbook.report.html import experiment
 from evalbook.report.html.environment import url
 from evalbook.report.html.experiment import entries
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.server.pages.cache import state_of
 from evalbook.server.pages.findings import findings_section
+from evalbook.server.pages.forms import Submitted, about
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.server.pages.waterfall import waterfall
 from evalbook.store.protocol import Measure, RunFilter, Status
@@ -29,8 +28,6 @@ _FILTER_PARAMETERS = ("q", "status", "error", "metric", "label", "min", "max", "
 _SORTS = [sign + measure for measure in get_args(Measure) for sign in ("", "-")]
 
 router = new_router()
-
-Field = Annotated[str, Form()]
 
 
 @router.get("/experiments/{reference}")
@@ -131,25 +128,25 @@ def _columns(names: list[str], wanted: RunFilter, entries: list[experiment.Entry
 
 
 @router.post("/experiments/{reference}/description")
-def describe(
-    visit: Visiting, reference: str, name: Field = "", description: Field = ""
-) -> Response:
-    # A browser sends every line break as CR LF.
-    text = re.sub("\r\n?", "\n", description)
-    return _back_to(update_experiment(_find(visit, reference), name=name, description=text))
-
-
 @router.post("/experiments/{reference}/tags")
-def set_tag(visit: Visiting, reference: str, tag: Field = "", remove: Field = "") -> Response:
-    return _back_to(tag_experiment(_find(visit, reference), tag.strip(), remove=bool(remove)))
-
-
-def _find(visit: Visit, reference: str) -> ExperimentInfo:
-    return described(ExperimentInfo, visit.request.app.state.client, visit.experiment(reference))
-
-
-def _back_to(experiment: ExperimentInfo) -> Response:
-    return RedirectResponse(url("experiments", experiment.id), 303)
+def describe(visit: Visiting, reference: str, form: Submitted) -> Response:
+    """Nothing is stored until every field has been read."""
+    client, record = visit.request.app.state.client, visit.experiment(reference)
+    name, text = form.edited("name", record.name), form.edited("description", record.description)
+    with about("name"):
+        name = None if name is None else read_new_name(name, record)
+    said = []
+    if tag := form["tag"].strip():
+        with about("tag"):
+            tag_experiment(record.id, tag, client=client)
+        said.append(f"Moved @{tag.removeprefix('@')} here.")
+    if form["remove"] in record.tags:
+        tag_experiment(record.id, form["remove"], remove=True, client=client)
+        said.append(f"Removed @{form['remove']}.")
+    if (name, text) != (None, None):
+        update_experiment(record.id, name=name, description=text, client=client)
+        said.append("Saved your changes.")
+    return form.saved(url("experiments", record.id), " ".join(said) or "Nothing was changed.")
 
 
 @router.get("/runs/{run_id}")

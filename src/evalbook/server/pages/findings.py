@@ -1,10 +1,9 @@
 """The examples of one finding or symptom, and the button that keeps them as a split."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Form, Response
-from fastapi.responses import RedirectResponse
+from fastapi import Response
 
 from evalbook.analysis.explanation import EXAMPLES_SHOWN, Depth, Explanation, Finding, Symptom
 from evalbook.api.datasets import dataset_row, get_dataset
@@ -12,9 +11,12 @@ from evalbook.errors import NotFoundError, UsageError
 from evalbook.records import ExperimentStatus
 from evalbook.report.html.environment import url
 from evalbook.report.html.explanation import explained, item_of, key_of
+from evalbook.rows.datasets import Selection
 from evalbook.rows.experiments import ExperimentRecord
+from evalbook.server.pages.forms import Submitted, about
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.store.liveness import status_of
+from evalbook.store.paging import by_position
 
 _EXAMPLES_PER_PAGE = 50
 # What the page with the findings was asked. The way back to it must ask the same.
@@ -39,20 +41,27 @@ def finding(visit: Visiting) -> Response:
         if baseline
         else url("experiments", record.id, **asked),
         saved=visit.text("saved"),
+        left_out=visit.position("left_out"),
         pager=pager,
     )
 
 
 @router.post("/findings")
-def save_split(visit: Visiting, name: Annotated[str, Form()] = "") -> Response:
+def save_split(visit: Visiting, form: Submitted) -> Response:
     _, record, explanation, found = _read_finding(visit)
     if explanation._is_sample:
         raise UsageError(
             "This was found in a sample. Search all of the examples, and then save it."
         )
     dataset = get_dataset(record.selection.dataset_id, client=visit.request.app.state.client)
-    dataset.add_split(name.strip(), found.example_ids)
-    return RedirectResponse(visit.here(saved=name.strip()[:200]), 303)
+    current = Selection(dataset.id, dataset.version_id, ids=list(found.example_ids))
+    ids = [outline.id for outline in by_position(visit.store.outlines, current)]
+    if not ids:
+        raise UsageError("All of these examples have been removed from the dataset since.")
+    with about("name"):
+        dataset.add_split(name := form["name"].strip(), ids)
+    left_out = len(found.example_ids) - len(ids)
+    return form.saved(visit.here(saved=name[:200], left_out=left_out or None))
 
 
 def findings_section(

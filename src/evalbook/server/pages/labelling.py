@@ -1,19 +1,16 @@
 """Labelling a random sample of runs, without seeing what the judge or other people said."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Annotated
 from urllib.parse import quote, unquote
 
 import numpy as np
-from fastapi import Form, Response
-from fastapi.responses import RedirectResponse
+from fastapi import Response
 
 from evalbook.analysis.agreement import People, agreement_between, as_judged, load_people
-from evalbook.analysis.labelling import Answers, Choice, Sample
-from evalbook.analysis.results import Results, ScoreGrid
+from evalbook.analysis.labelling import Answers, Choice, Sample, next_open
+from evalbook.analysis.results import Flags, Results, ScoreGrid
 from evalbook.api.labels import add_evaluation, read_annotator
 from evalbook.errors import UsageError
 from evalbook.records import EvaluationResult
@@ -22,16 +19,16 @@ from evalbook.report.html.experiment import entries, runs_at
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import EvaluationRow, RunKey
 from evalbook.server.pages.experiments import show_experiment
+from evalbook.server.pages.forms import Submission, Submitted, about
 from evalbook.server.pages.visits import Visit, Visiting, new_router, own_page, read_number
 from evalbook.store.callers import caller
 
 _ALPHA = 0.05
 _WITHOUT_JUDGE = "human"
+_END = "end"
 _NAME_COOKIE = "evalbook_annotator"
 _NAME_SECONDS = 365 * 24 * 3600
 _DISPUTES_PER_PAGE = 50
-
-Field = Annotated[str, Form()]
 
 router = new_router()
 
@@ -69,9 +66,29 @@ class Task:
         return self.grid is None or self.grid.has_scores
 
     def address(self, at: int | None, page: str = "labels") -> str:
-        """It spells out the experiment and the metric, since the defaults change over time."""
+        """It spells out the experiment, metric and run, since defaults and places change."""
         name, record = None if self.judge else self.name, self.record
-        return url("experiments", record.id, page, judge=self.judge, name=name, at=at)
+        run = None if at is None else self._run_at(at)
+        return url("experiments", record.id, page, judge=self.judge, name=name, run=run)
+
+    def place_of(self, run: str | None) -> int | None:
+        """From 1. Runs that finish later take places between the others."""
+        if run == _END:
+            return self.sample.order.size + 1
+        if (key := RunKey.parse(run or "")) is None:
+            return None
+        places = np.flatnonzero(self.sample.order == _cell(self.record, key))
+        return int(places[0]) + 1 if places.size else None
+
+    def answered_by(self, people: People) -> Flags:
+        """In the sample's order."""
+        return people.grid().scored.ravel()[self.sample.order]
+
+    def _run_at(self, at: int) -> str:
+        if at > self.sample.order.size:
+            return _END
+        ordinal, earlier = divmod(int(self.sample.order[at - 1]), self.record.repetitions)
+        return RunKey(self.record.id, ordinal, earlier + 1).id
 
 
 @router.get("/experiments/{reference}/labels")
@@ -81,9 +98,9 @@ def labels(visit: Visiting, reference: str) -> Response:
     # Even a total over other runs could give away what somebody said of the next one.
     people = _people(visit, task).on_runs_of(annotator)
     own = people.only(annotator)
-    done = own.grid().scored.ravel()[order]
-    first_open = int(np.append(done, False).argmin()) + 1
-    at = min(visit.position("at") or first_open, order.size + 1)
+    done = task.answered_by(own)
+    first_open = next_open(done, 0)
+    at = min(task.place_of(visit.text("run")) or visit.position("at") or first_open, order.size + 1)
     found = entries(visit.store, record, runs_at(visit.store, record, order[at - 1 : at].tolist()))
     entry = found[0] if found else None
     others = _labels_on(visit, task, entry.run.key) if entry else {}
@@ -115,10 +132,7 @@ def everyones_labels(visit: Visiting, reference: str) -> Response:
     record, people = task.record, _people(visit, task)
     disputed = people.disputed
     pager = visit.pager(_DISPUTES_PER_PAGE).of(len(disputed))
-    cells = [
-        run.ordinal * record.repetitions + run.repetition - 1
-        for run in disputed[pager.start :][: pager.size]
-    ]
+    cells = [_cell(record, run) for run in disputed[pager.start :][: pager.size]]
     return show_experiment(
         visit,
         "people",
@@ -133,43 +147,69 @@ def everyones_labels(visit: Visiting, reference: str) -> Response:
 
 
 @router.post("/experiments/{reference}/labels")
-def store_label(
-    visit: Visiting,
-    reference: str,
-    run: Field = "",
-    choice: Field = "",
-    value: Field = "",
-    note: Field = "",
-    withdraw: Field = "",
-    leave_for: Field = "",
-) -> Response:
+def store_label(visit: Visiting, reference: str, form: Submitted) -> Response:
     """With `leave_for`, the address of a link that was followed, only the note is stored."""
-    task, at = _read_task(visit, reference), visit.position("at")
-    record, key = task.record, RunKey.parse(run)
-    if key is None or key.experiment_id != record.id:
-        raise UsageError(f"{run!r} is no run of {record.name!r}.")
-    # A browser sends every line break as CR LF.
-    explanation = re.sub("\r\n?", "\n", note) if note.strip() else None
-    if withdraw:
-        label, following = None, task.address(at)
-    elif leave_for:
-        label = EvaluationResult(*_stored_answer(visit, task, key), explanation)
-        following = own_page(leave_for)
+    task, key = _read_task(visit, reference), RunKey.parse(form["run"])
+    if key is None or key.experiment_id != task.record.id:
+        raise UsageError(f"{form['run']!r} is no run of {task.record.name!r}.")
+    annotator = _read_name(form) if "annotator" in form.typed else _annotator(visit)
+    annotator = annotator or caller().name
+    own = _labels_on(visit, task, key).get(annotator)
+    old = EvaluationResult(own.score, own.label, own.explanation) if own else EvaluationResult()
+    at = task.place_of(key.id) or 0
+    if form["withdraw"]:
+        form.require_seen("note", old.explanation)
+        new, following, said = EvaluationResult(), task.address(at or None), "Withdrew the label."
+    elif form["leave_for"]:
+        new = EvaluationResult(old.score, old.label, _read_note(form, old))
+        following, said = own_page(form["leave_for"]), "Saved."
     else:
-        label = EvaluationResult(*_read_answer(task, choice, value), explanation)
-        following = task.address(at and at + 1)
-    client = visit.request.app.state.client
-    add_evaluation(run, task.name, label, annotator=_annotator(visit), client=client)
-    return RedirectResponse(following, 303)
+        with about("value"):
+            answer = _read_answer(task, form["choice"], form["value"])
+        new, said = EvaluationResult(*answer, _read_note(form, old)), "Saved the label."
+        following = task.address(_place_after(visit, task, annotator, at))
+    if new != old:
+        client = visit.request.app.state.client
+        add_evaluation(key.id, task.name, new, annotator=annotator, client=client)
+    return _remembering(annotator, form.saved(following, said))
 
 
 @router.post("/annotator")
-def set_annotator(visit: Visiting, annotator: Field = "", back: Field = "") -> Response:
+def set_annotator(form: Submitted) -> Response:
+    name = _read_name(form)
+    said = f"You are labelling as {name}." if name else "You are labelling without a name."
+    return _remembering(name, form.saved(own_page(form["back"]), said))
+
+
+def _read_name(form: Submission) -> str | None:
+    with about("annotator"):
+        return read_annotator(form["annotator"]) if form["annotator"].strip() else None
+
+
+def _remembering(name: str | None, response: Response) -> Response:
     """Without a named key, the browser remembers who labels in it."""
-    name = read_annotator(annotator) if annotator.strip() else ""
-    response = RedirectResponse(own_page(back), 303)
-    response.set_cookie(_NAME_COOKIE, quote(name, safe=""), _NAME_SECONDS, httponly=True)
+    if caller().name is None:
+        response.set_cookie(_NAME_COOKIE, quote(name or "", safe=""), _NAME_SECONDS, httponly=True)
     return response
+
+
+def _read_note(form: Submission, old: EvaluationResult) -> str | None:
+    if (note := form.edited("note", old.explanation)) is None:
+        return old.explanation
+    return note if note.strip() else None
+
+
+def _place_after(visit: Visit, task: Task, annotator: str | None, at: int) -> int:
+    """Where an answer at this place leads. Whoever corrects one is going through their labels."""
+    done = task.answered_by(_people(visit, task).only(annotator))
+    if at and done[at - 1]:
+        return at + 1
+    done[at - 1 : at] = True
+    return next_open(done, at)
+
+
+def _cell(record: ExperimentRecord, run: RunKey) -> int:
+    return run.ordinal * record.repetitions + run.repetition - 1
 
 
 def _annotator(visit: Visit) -> str | None:
@@ -200,20 +240,27 @@ def _read_task(visit: Visit, reference: str) -> Task:
         if not grid.by_people and grid.scored.any()
     }
     judges = sorted(grids, key=lambda name: grids[name].evaluator.kind != "LLM")
-    default = None if visit.choice("name", [_WITHOUT_JUDGE]) else next(iter(judges), None)
-    judge = visit.choice("judge", judges) or default
+    judge = visit.choice("judge", judges)
+    if judge is None and not visit.choice("name", [_WITHOUT_JUDGE]):
+        judge = _default_judge(visit, record, judges)
     return Task(record, results, judges, judge, visit.cache.sample(record, judge))
+
+
+def _default_judge(visit: Visit, record: ExperimentRecord, judges: list[str]) -> str | None:
+    """None while the only labels are those that were given without one."""
+
+    def has_labels(name: str) -> bool:
+        return bool(load_people(visit.store, record, name).by_run)
+
+    if has_labels(_WITHOUT_JUDGE) and not any(has_labels(f"{each}_human") for each in judges):
+        return None
+    return next(iter(judges), None)
 
 
 def _labels_on(visit: Visit, task: Task, run: RunKey) -> dict[str | None, EvaluationRow]:
     rows = visit.store.evaluations(run.experiment_id, [run.ordinal], by_person=True)
     wanted = run.repetition, task.name
     return {row.annotator: row for row in rows if (row.repetition, row.name) == wanted}
-
-
-def _stored_answer(visit: Visit, task: Task, run: RunKey) -> Choice:
-    own = _labels_on(visit, task, run).get(_annotator(visit))
-    return Choice(own.score, own.label) if own else Choice(None, None)
 
 
 def _read_answer(task: Task, choice: str, value: str) -> Choice:

@@ -30,7 +30,8 @@ def answer(visit: Visiting, key: Annotated[str, Form()] = "") -> Response:
 
 @router.post("/sign-out")
 def sign_out(visit: Visiting) -> Response:
-    response = RedirectResponse(PATH, 303)
+    # The browser keeps attachments, though no page.
+    response = RedirectResponse(PATH, 303, {"clear-site-data": '"cache"'})
     visit.request.app.state.access.sign_out(visit.request, response)
     return response
 

@@ -1,24 +1,27 @@
 """Production traces: the projects, a project's traces, a session, and one trace."""
 
-import re
 from dataclasses import replace
-from typing import Annotated, get_args
+from typing import get_args
 
-from fastapi import Form, Response
+from fastapi import Response
 from fastapi.responses import RedirectResponse
 
-from evalbook.api.datasets import create_dataset, dataset_row, get_dataset
-from evalbook.api.traces import read_filter, require_project, trace_rows
+from evalbook import words
+from evalbook.api.datasets import create_dataset, get_dataset
+from evalbook.api.traces import read_filter, read_moment, require_project, trace_rows
 from evalbook.arguments import read_name
+from evalbook.datasets.edits import same
 from evalbook.datasets.examples import example_of
-from evalbook.errors import DataError, NotFoundError, UsageError
+from evalbook.datasets.shapes import DatasetShape
+from evalbook.errors import NotFoundError, UsageError
 from evalbook.report.html.environment import url
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection
 from evalbook.rows.traces import TraceFilter, TraceRow
-from evalbook.server.limits import parse_json
+from evalbook.server.pages.example import json_value
+from evalbook.server.pages.forms import FieldError, Submission, Submitted, about
 from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router
 from evalbook.server.pages.waterfall import waterfall
-from evalbook.store.paging import examples_by_id
+from evalbook.store.paging import by_position, examples_by_id
 from evalbook.store.protocol import TraceOrder
 from evalbook.tracing.messages import turns_of
 from evalbook.tracing.prices import cost_of
@@ -30,8 +33,6 @@ _PER_PAGE = 50
 # To count every match of a common word would take longer than to show a page.
 _MAX_COUNTED = 1000
 _MAX_NAMES_OFFERED = 200
-
-Field = Annotated[str, Form()]
 
 router = new_router()
 
@@ -47,23 +48,16 @@ def projects(visit: Visiting) -> Response:
 def traces(visit: Visiting) -> Response:
     if (project := visit.text("project")) is None:
         return RedirectResponse(url("projects"), 303)
-    attribute = visit.phrase("attribute")
-    key, has_sign, value = (attribute or "").partition("=")
-    if attribute and not has_sign:
-        raise UsageError(f"attribute takes NAME=VALUE, as in user.id=7, not {attribute!r}.")
-    since, until, status, text = map(visit.phrase, ("since", "until", "status", "q"))
-    attributes = {key.strip(): value.strip()} if attribute else None
-    wanted = replace(
-        read_filter(project, since, until, status, text, attributes),
-        min_latency=visit.number("min_latency"),
-        min_cost=visit.number("min_cost"),
-    )
+    try:
+        wanted = _read_filter(visit, project)
+    except FieldError as error:
+        return visit.show("traces", 400, project=project, wrong={error.field: str(error)})
     order: TraceOrder = visit.choice("sort", get_args(TraceOrder)) or "newest"
     listed, pager, has_more = _page(visit, wanted, order)
     return visit.show(
         "traces",
         project=project,
-        wanted=wanted,
+        wrong={},
         is_filtered=wanted != TraceFilter(project=project),
         listed=listed,
         pager=pager,
@@ -98,36 +92,76 @@ def trace(visit: Visiting, trace_id: str) -> Response:
         return RedirectResponse(url("runs", run.key.id), 303)
     row, spans = _trace(visit, trace_id), in_tree_order(store.spans([trace_id]))
     costs = {call.span_id: cost_of(call, {}) for call in model_calls(spans)}
-    added = visit.text("added")
-    kept_in = dataset_row(visit.request.app.state.client, added) if added else None
+    datasets = store.datasets()[:_MAX_NAMES_OFFERED]
     return visit.show(
         "trace",
         project=row.project,
         trace=row,
         waterfall=waterfall(visit, spans, costs),
-        names=[each.name for each in store.datasets()[:_MAX_NAMES_OFFERED]],
-        kept_in=kept_in,
-        kept=kept_in and _stored_example(visit, kept_in, trace_id),
+        names=[each.name for each in datasets],
+        kept=[
+            (each, found) for each in datasets if (found := _stored_example(visit, each, trace_id))
+        ],
     )
 
 
 @router.post("/traces/{trace_id}")
-def add_to_dataset(
-    visit: Visiting, trace_id: str, dataset: Field = "", expected: Field = "", is_json: Field = ""
-) -> Response:
+def add_to_dataset(visit: Visiting, trace_id: str, form: Submitted) -> Response:
     """A trace that the dataset has already changes only by a new right answer."""
-    client, name = visit.request.app.state.client, read_name(dataset.strip(), "dataset")
+    client = visit.request.app.state.client
     example = example_of(_trace(visit, trace_id).to_record([]))
-    row = next((each for each in visit.store.datasets(name) if each.name == name), None)
-    if row and (stored := _stored_example(visit, row, trace_id)):
-        example = stored.to_example()
-    if expected.strip():
-        example = replace(example, output=_read_answer(expected, is_json=bool(is_json)))
-    if row:
-        changed = get_dataset(row.id, client=client).add_examples([example])
+    with about("dataset"):
+        name = read_name(form["dataset"].strip(), "dataset")
+        row = _dataset_named(visit, name)
+    stored = row and _stored_example(visit, row, trace_id)
+    shape = DatasetShape(
+        by_position(visit.store.examples, Selection(row.id, row.version_id)) if row else ()
+    )
+    with about("expected"):
+        answer = shape.output(_read_answer(form))
+    if row is None:
+        create_dataset(name, [replace(example, output=answer)], client=client)
+        said = f"Made the dataset {words.brief(name)}, with this example."
+    elif stored is None:
+        with about("dataset"):
+            example = replace(example, input=shape.input(example.input), output=answer)
+        get_dataset(row.id, client=client).add_examples([example])
+        said = f"Added to {words.brief(row.name)}."
+    elif answer is None or same(answer, old := decode(stored.output)):
+        said = f"It is in {words.brief(row.name)} already."
     else:
-        changed = create_dataset(name, [example], client=client)
-    return RedirectResponse(url("traces", trace_id, added=changed.id) + "#keep", 303)
+        if old is not None:
+            has = f"In {words.brief(row.name)}, its right answer is “{words.brief(old, 600)}”."
+            form.confirm("expected", f"{row.id} {stored.output}", has)
+        get_dataset(row.id, client=client).update_example(trace_id, output=answer)
+        said = f"Saved the right answer in {words.brief(row.name)}."
+    return form.saved(url("traces", trace_id), said)
+
+
+def _dataset_named(visit: Visit, name: str) -> DatasetRow | None:
+    """A slip in the case of a name makes no second dataset."""
+    alike = [each for each in visit.store.datasets() if each.name.casefold() == name.casefold()]
+    found = [each for each in alike if each.name == name] or alike
+    if len(found) > 1:
+        names = words.first_few(repr(each.name) for each in found)
+        raise UsageError(f"Several datasets have such a name: {names}. Spell out one of them.")
+    return found[0] if found else None
+
+
+def _read_filter(visit: Visit, project: str) -> TraceFilter:
+    attribute = visit.phrase("attribute")
+    key, has_sign, value = (attribute or "").partition("=")
+    if attribute and not has_sign:
+        message = f"attribute takes NAME=VALUE, as in user.id=7, not {attribute!r}."
+        raise FieldError("attribute", message)
+    attributes = {key.strip(): value.strip()} if attribute else None
+    wanted = read_filter(project, None, None, visit.phrase("status"), visit.phrase("q"), attributes)
+    with about("since"):
+        since = read_moment("since", visit.phrase("since"))
+    with about("until"):
+        until = read_moment("until", visit.phrase("until"))
+    latency, cost = visit.number("min_latency"), visit.number("min_cost")
+    return replace(wanted, since=since, until=until, min_latency=latency, min_cost=cost)
 
 
 def _page(
@@ -164,13 +198,7 @@ def _latest_messages(input: Json) -> Json:
     return (messages[max(earlier, default=0) :] or input) if roles else input
 
 
-def _read_answer(text: str, *, is_json: bool) -> Json:
-    if not is_json:
-        return re.sub("\r\n?", "\n", text.strip())  # A browser sends each line break as CR LF.
-    try:
-        return parse_json(text)
-    except DataError:
-        raise UsageError(
-            "The right answer is not valid JSON, so nothing was added. Go back, and correct it or "
-            "leave it as text."
-        ) from None
+def _read_answer(form: Submission) -> Json:
+    if not (text := form["expected"].strip()):
+        return None
+    return json_value(text) if form["is_json"] else text

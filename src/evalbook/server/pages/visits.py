@@ -18,7 +18,8 @@ from evalbook.api.finding import (
 from evalbook.errors import EvalbookError, NotFoundError, StoreError, UsageError, suggest
 from evalbook.report.html.environment import POLICY, environment, url
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.server.pages import assets
+from evalbook.server.access import referring_page
+from evalbook.server.pages import assets, forms
 from evalbook.server.pages.cache import AnalysisCache, state_of
 from evalbook.server.permissions import may_use
 from evalbook.store.callers import caller
@@ -32,7 +33,7 @@ FORM_POLICY = "form-action 'self'; frame-ancestors 'none'"
 _SOURCES = POLICY.replace("data:", "'self' data:")
 _POLICY = f"{_SOURCES}; style-src 'self'; script-src 'self'; connect-src 'self'; {FORM_POLICY}"
 _HEADERS = {
-    "cache-control": "private, no-cache",
+    "cache-control": "no-store",  # Or Back would show a page after its reader has signed out.
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
@@ -116,7 +117,8 @@ class Visit:
     def show(
         self, template: str, status: int = 200, policy: str = _POLICY, **context: object
     ) -> Response:
-        shared = {"may_use": may_use}  # Unlike the context, this reaches imported macros.
+        # Unlike the context, these reach imported macros.
+        shared = {"may_use": may_use, "fingerprint": forms.fingerprint}
         found = environment("evalbook.server.pages").get_template(f"{template}.html", None, shared)
         page = found.render(
             context,
@@ -125,6 +127,7 @@ class Visit:
             query=self.request.query_params,
             asset=assets.address,
             visitor=caller() if self.request.app.state.access.was_closed else None,
+            made_for=forms.made_for(),
             watch=self.watched and url("state", of=",".join(each.id for each in self.watched)),
             state=state_of(*self.watched),
         )
@@ -182,4 +185,7 @@ def explain(request: Request, error: EvalbookError) -> Response:
         status, title = 403, "Your key does not allow that"
     elif isinstance(error, StoreError):
         status, title = 503, "The store is out of reach"
-    return Visit(request).show("problem", status, title=title, message=str(error))
+    if forms.is_by_script(request):
+        return forms.refusal(error, status)
+    back = own_page(referring_page(request))
+    return Visit(request).show("problem", status, title=title, message=str(error), back=back)

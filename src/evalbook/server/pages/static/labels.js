@@ -17,34 +17,29 @@ function ignoreSecondClicks(form) {
   });
 }
 
-function saveNoteOnLeaving(form) {
-  const { note, leave_for: leave } = form.elements;
-  const stored = note.value;
-  document.addEventListener("click", (event) => {
-    const link = event.target.closest("a[href^='/']");
-    const staysOpen = event.ctrlKey || event.metaKey || event.shiftKey;
-    if (!link || staysOpen || event.defaultPrevented || note.value === stored) return;
+function saveOnLeaving(form) {
+  const { note, annotator, leave_for: leave } = form.elements;
+  const name = annotator.value;
+  function leaveFor(address, event) {
+    if (note.value === note.defaultValue && annotator.value === name) return;
     event.preventDefault();
-    leave.value = link.getAttribute("href");
+    leave.value = address;
     form.requestSubmit(leave);
+  }
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("a[href^='/']:not([target])");
+    const staysOpen = event.ctrlKey || event.metaKey || event.shiftKey;
+    if (link && !staysOpen && !event.defaultPrevented) leaveFor(link.getAttribute("href"), event);
   });
-}
-
-// A save may be refused, as when the key has changed. Coming back, the note is still there.
-function restoreUnsavedNote(form) {
-  const { run, note } = form.elements;
-  const place = `${form.action} ${run.value}`;
-  const last = JSON.parse(sessionStorage.lastSave ?? "{}");
-  sessionStorage.removeItem("lastSave");
-  if (last.place === place) note.value = last.note;
-  form.addEventListener("submit", (event) => {
-    if (event.submitter?.name === "withdraw") return;
-    sessionStorage.lastSave = JSON.stringify({ place, note: note.value });
+  // The name under "Labelling as" goes with whatever is saved next.
+  const naming = document.querySelector("form.annotator");
+  naming?.addEventListener("input", ({ target }) => {
+    annotator.value = target.defaultValue = target.value;
   });
+  naming?.addEventListener("submit", (event) => leaveFor(naming.elements.back.value, event));
 }
 
 for (const form of document.querySelectorAll("form.answer")) {
-  saveNoteOnLeaving(form);
+  saveOnLeaving(form);
   ignoreSecondClicks(form);
-  restoreUnsavedNote(form);
 }
