@@ -36,6 +36,8 @@ _ITEM_ROLES = {
     "function_call_output": "tool",
     "reasoning": "assistant",
 }
+_LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
+_LANGCHAIN_BOOKKEEPING = ("type", "id", "example", "response_metadata", "usage_metadata")
 _MEDIA = ("image", "audio", "video", "file", "document", "blob", "uri")
 _CALL_WIDTH = 80
 # OpenLLMetry gives a call of the Responses API the id of its item, which its result does not name.
@@ -176,6 +178,9 @@ class Turn(NamedTuple):
 
 def turns_of(value: Json) -> list[Turn]:
     """Empty, unless the value is a message or a list of them."""
+    match value:
+        case [[dict(), *_] as batch]:  # LangChain hands a model a list of conversations.
+            value = batch
     messages = []
     for each in value if isinstance(value, list) else [value]:
         if not isinstance(each, dict) or (message := _as_message(each)) is None:
@@ -193,7 +198,31 @@ def _as_message(given: dict[str, Json]) -> dict[str, Json] | None:
     match given:
         case {"type": str(kind)} if kind in _ITEM_ROLES and given.keys() & {"call_id", "summary"}:
             return {"role": _ITEM_ROLES[kind], "content": given}
+        # LangChain's three forms: of `dumpd`, of `messages_to_dict` and of `model_dump`.
+        case {"lc": 1, "id": [*_, str(kind)], "kwargs": dict(fields)}:
+            return _from_langchain(kind, fields)
+        case {"type": str(kind), "data": dict(fields)} if len(given) == 2:
+            return _from_langchain(kind, fields)
+        case {"type": str(kind)}:
+            return _from_langchain(kind, given)
     return None
+
+
+def _from_langchain(kind: str, fields: dict[str, Json]) -> dict[str, Json] | None:
+    role = _LANGCHAIN_ROLES.get(kind.removesuffix("Chunk").removesuffix("Message").lower())
+    if role is None or "content" not in fields:
+        return None
+    message = {key: each for key, each in fields.items() if key not in _LANGCHAIN_BOOKKEEPING}
+    if message.get("status") == "success":
+        del message["status"]
+    if isinstance(extra := message.get("additional_kwargs"), dict):
+        # The provider's own form of the calls is there too.
+        kept = {key: each for key, each in extra.items() if each and not message.get(key)}
+        message["additional_kwargs"] = kept
+    if message.get("tool_calls") and isinstance(parts := message["content"], list):
+        calls = ("tool_use", "tool_call")
+        message["content"] = [p for p in parts if not (type(p) is dict and p.get("type") in calls)]
+    return message | {"role": role}
 
 
 class _Reader:

@@ -21,8 +21,8 @@ _ROLES = {
 }
 _MODEL_CALLS = ("LLM", "chat", "generate_content", "text_completion", "doGenerate", "doStream")
 _REPLY = ("llm.output_messages.", "gen_ai.completion.", "gen_ai.output.messages")
-_ARGUMENTS = ("gen_ai.tool.call.arguments", "tool_arguments", "ai.toolCall.args", "input.value")
-_RESULT = ("gen_ai.tool.call.result", "tool_response", "ai.toolCall.result", "output.value")
+TOOL_ARGUMENTS = ("gen_ai.tool.call.arguments", "tool_arguments", "ai.toolCall.args", "input.value")
+TOOL_RESULT = ("gen_ai.tool.call.result", "tool_response", "ai.toolCall.result", "output.value")
 _TOOL_NAME = ("tool.name", "gen_ai.tool.name", "ai.toolCall.name")
 _CALL_ID = ("gen_ai.tool.call.id", "tool.id", "ai.toolCall.id")
 _REQUESTS = (None, "tool_call", "server_tool_call")
@@ -160,7 +160,8 @@ def tool_calls_in(steps: Sequence[Span]) -> list[ToolCall]:
             turn += 1
         turn_ends = max(turn_ends or span.end_time, span.end_time)
         is_reply_begun |= bool(request)
-        arguments, result = (_unwrapped(_first(found, names)) for names in (_ARGUMENTS, _RESULT))
+        sides = TOOL_ARGUMENTS, TOOL_RESULT
+        arguments, result = (_unwrapped(_first(found, names)) for names in sides)
         # Some frameworks record a lone argument bare, and some record none.
         if request and request.arguments is not None and not isinstance(arguments, dict):
             arguments = request.arguments

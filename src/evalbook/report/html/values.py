@@ -1,6 +1,7 @@
 """Lays out a user's value for reading: as text, fields, a conversation or media, and folded."""
 
 import base64
+import hashlib
 import json
 import os
 import re
@@ -38,7 +39,24 @@ _REPLYING = ("assistant", "model")
 # A browser runs no script of an SVG that stands in an <img>.
 _IMAGES = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp|svg\+xml)")
 _PLAYED = re.compile(r"(audio|video)/(wav|mpeg|flac|ogg|opus|mp4|aac|webm)")
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,(.*)", re.S)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}={0,2}")
+# How providers and conventions name the two fields of a block of bytes.
+_TYPE_KEYS = ("media_type", "mime_type", "mediaType", "mimeType")
+_BYTES_KEYS = ("data", "base64", "content")
+_TRACEBACK = re.compile(r'^ +File ".+", line \d|^[ \t]+at .+:\d+\)?$', re.M)
 _EMBEDDED = re.compile(r';base64,[A-Za-z0-9+/=]*"')
+
+
+class Inline(NamedTuple):
+    """An image or a sound whose bytes are in the value itself."""
+
+    media_type: str
+    encoded: str
+
+    def __str__(self) -> str:
+        mark = hashlib.sha256(self.encoded.encode()).hexdigest()[:8]
+        return f"<{self.media_type}, {len(self.encoded) * 3 // 4:,} bytes, {mark}>"
 
 
 class Piece(NamedTuple):
@@ -55,13 +73,16 @@ class Block(NamedTuple):
     pieces: list[Piece]
     note: str | None = None
     folded: bool = False
+    attachments: tuple[Attachment | Inline, ...] = ()
+    """Those that its text names."""
 
 
 class Shown(NamedTuple):
     blocks: list[Block]
     left_out: int = 0
     """Characters."""
-    attachments: tuple[Attachment, ...] = ()
+    attachments: tuple[Attachment | Inline, ...] = ()
+    """Those that no block names, as when its text was cut."""
 
     @property
     def sections(self) -> list[tuple[bool, list[Block]]]:
@@ -159,8 +180,43 @@ def shown(value: Json, limit: int | None, preview: int = PREVIEW) -> Shown:
 
 
 def with_attachments(found: Shown, value: Json) -> Shown:
-    """The text names each attachment in its place, and they are shown below it."""
-    return found._replace(attachments=tuple(dict.fromkeys(attachments_in(value))))
+    """Each is shown with the turn or the field that names it."""
+    inline: dict[str, Inline] = {}
+    without_inline(value, inline)
+    named = {**{str(each): each for each in attachments_in(value)}, **inline}
+    if not named:
+        return found
+    blocks, left = [], dict(named)
+    for block in found.blocks:
+        text = "".join(piece.text for piece in block.pieces)
+        own = sorted((name for name in named if name in text), key=text.index)
+        blocks.append(block._replace(attachments=tuple(named[name] for name in own)))
+        for name in own:
+            left.pop(name, None)
+    return found._replace(blocks=blocks, attachments=tuple(left.values()))
+
+
+def without_inline(value: Json, found: dict[str, Inline]) -> Json:
+    """With a few words for each image or sound in base64. `found` gains them, by those words."""
+
+    def named(media_type: Json, encoded: Json) -> str | None:
+        is_shown = isinstance(media_type, str) and element_for(media_type) != "a"
+        if not (is_shown and isinstance(encoded, str) and _BASE64.fullmatch(encoded)):
+            return None
+        name = str(inline := Inline(media_type, encoded))
+        found[name] = inline
+        return name
+
+    if isinstance(value, list):
+        return [without_inline(each, found) for each in value]
+    if isinstance(value, dict):
+        media_type = next((value[key] for key in _TYPE_KEYS if key in value), None)
+        return {
+            key: (key in _BYTES_KEYS and named(media_type, each)) or without_inline(each, found)
+            for key, each in value.items()
+        }
+    address = _DATA_URL.fullmatch(value) if isinstance(value, str) else None
+    return (address and named(address[1], address[2])) or value
 
 
 def gist(value: Json, width: int = 160, *, is_output: bool = False) -> str:
@@ -197,11 +253,12 @@ def parts_of(value: Json) -> list[Part]:
 
 def field(label: str | None, value: Json) -> list[Part]:
     """One part, or one for each turn."""
+    value = without_inline(value, {})
     if turns := turns_of(value):
         heading = [] if label in (None, "messages") else [Part(label, "text", "")]
         return heading + [Part(words.name(role), "turn", text) for role, text in turns]
     if isinstance(value, str) and value.strip():
-        return [Part(label, "text", value)]
+        return [Part(label, "code" if _TRACEBACK.search(value) else "text", value)]
     return [as_code(label, value)]
 
 
@@ -253,17 +310,29 @@ def served_type(media_type: str) -> str:
     return UNKNOWN if element_for(media_type) == "a" else media_type
 
 
-def figure(attachment: Attachment) -> Figure:
-    media_type = attachment.media_type
-    file_name = attachment.name or digest(attachment)[:8] + suffix_for(media_type, None)
-    return Figure(element_for(media_type), _address(attachment), file_name, str(attachment)[1:-1])
+def figure(given: Attachment | Inline) -> Figure:
+    media_type, caption = given.media_type, str(given)[1:-1]
+    if isinstance(given, Inline):
+        fits = _take_room(len(given.encoded) * 3 // 4)
+        address = f"data:{media_type};base64,{given.encoded}" if fits else None
+        return Figure(element_for(media_type), address, media_type, caption)
+    file_name = given.name or digest(given)[:8] + suffix_for(media_type, None)
+    return Figure(element_for(media_type), _address(given), file_name, caption)
 
 
 def _address(attachment: Attachment) -> str | None:
-    if (room := _room.get()) is None:
+    if _room.get() is None:
         return f"/attachments/{digest(attachment)}?{urlencode({'type': attachment.media_type})}"
-    if size(attachment) > room.left:
+    if not _take_room(size(attachment)):
         return None
-    room.left -= size(attachment)
     text = base64.b64encode(attachment.data).decode()
     return f"data:{served_type(attachment.media_type)};base64,{text}"
+
+
+def _take_room(wanted: int) -> bool:
+    """Whether there was as much. A page on the server has no limit."""
+    if room := _room.get():
+        if wanted > room.left:
+            return False
+        room.left -= wanted
+    return True

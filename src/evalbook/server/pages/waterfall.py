@@ -4,16 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evalbook.errors import NotFoundError
+from evalbook.report.html.values import without_inline
 from evalbook.rows.results import SpanRow
 from evalbook.server.pages.visits import Pager, Visit
 from evalbook.tracing.messages import messages_apart, parsed
 from evalbook.tracing.spans import KIND
+from evalbook.tracing.steps import TOOL_ARGUMENTS, TOOL_RESULT
 from evalbook.tracing.usage import ModelCall, model_calls
 from evalbook.values import Json, decode
 
 _SPANS_PER_PAGE = 500
 _MAX_DEPTH = 8
 _THINNEST_BAR = 0.6
+# Each call of an agent repeats the images so far. Past this, a span shows them only on its own.
+_CHARACTERS_WITH_IMAGES = 10**7
 
 
 class Step(NamedTuple):
@@ -54,7 +58,8 @@ def _steps(spans: Sequence[SpanRow], places: range) -> list[Step]:
     length = max(1, max((span.end_time for span in spans), default=0) - start)
     calls = {call.span_id: call for call in model_calls(spans)}
     depths: dict[str | None, int] = {}
-    steps = []
+    steps: list[Step] = []
+    room = _CHARACTERS_WITH_IMAGES
     for at, span in enumerate(spans[: places.stop]):
         depth = depths[span.span_id] = min(_MAX_DEPTH, depths.get(span.parent_id, -1) + 1)
         if at not in places:
@@ -62,6 +67,9 @@ def _steps(spans: Sequence[SpanRow], places: range) -> list[Step]:
         width = max(_THINNEST_BAR, 100 * (span.end_time - span.start_time) / length)
         left = min(100 - width, 100 * (span.start_time - start) / length)
         fields, attributes = _fields_apart(decode(span.attributes))
+        room -= len(span.attributes)
+        if steps and room < 0:
+            fields, attributes = without_inline([fields, attributes], {})
         kind, call = attributes.pop(KIND, None), calls.get(span.span_id)
         steps.append(
             Step(span, kind, depth, round(left, 2), round(width, 2), call, fields, attributes)
@@ -74,8 +82,10 @@ def _fields_apart(attributes: dict[str, Json]) -> tuple[dict[str, Json], dict[st
     if messages:
         return {"Conversation": messages}, others
     fields = {}
-    for side in ("input", "output"):
+    for side, of_tool in (("input", TOOL_ARGUMENTS), ("output", TOOL_RESULT)):
         if f"{side}.value" in others:
             value, kind = others.pop(f"{side}.value"), others.pop(f"{side}.mime_type", None)
             fields[side.capitalize()] = parsed(value) if kind == "application/json" else value
+        elif key := next((each for each in of_tool if each in others), None):
+            fields[side.capitalize()] = parsed(others.pop(key))
     return fields, others
