@@ -96,9 +96,14 @@ def age(seconds: float) -> str:
     return f"{seconds / 86400:.0f} days" if seconds >= 2 * 86400 else duration(seconds)
 
 
-def dollars(cost: float | None) -> str:
+def dollars(cost: float | None, column: Iterable[float | None] = ()) -> str:
+    """With its `column`, it has the same decimals as the others: two digits of the smallest."""
     if cost is None:
         return "cost unknown"
+    if known := [each for each in column if each]:
+        most = min(6, max(2, 1 - math.floor(math.log10(min(map(abs, known))))))
+        needed = max(len(f"{each:.{most}f}".rstrip("0").partition(".")[2]) for each in known)
+        return f"${cost:,.{max(2, needed) if round(min(known), most) else most}f}"
     return f"${cost:,.2f}" if cost == 0 or round(cost, 6) >= 0.1 else f"${cost:.6f}".rstrip("0")
 
 

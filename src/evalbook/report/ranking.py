@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evalbook import words
 from evalbook.analysis.ranking import Entry, Ranking
-from evalbook.analysis.results import COST, LATENCY
+from evalbook.analysis.results import LATENCY
 from evalbook.report.blocks import Block, Headline, Line, Notes, Table
 from evalbook.report.comparison_words import MAX_SLICE_ROWS, amount, change
 
@@ -86,6 +86,17 @@ def label(ranking: Ranking, entry: Entry) -> str:
     return _label(ranking, entry.experiment.name, entry.experiment.id)
 
 
+def costs(entries: list[Entry]) -> list[str]:
+    column = [each.cost for each in entries]
+    return ["–" if each is None else words.dollars(each, column) for each in column]
+
+
+def sweep_name(ranking: Ranking) -> str | None:
+    """If all the entries are of one sweep."""
+    first, *others = (each.record.sweep for each in ranking._lineup.results)
+    return first.name if first and all(each and each.id == first.id for each in others) else None
+
+
 def _entry_table(ranking: Ranking) -> Table:
     """Without those that were dropped."""
     entries = [each for each in ranking.entries if not each.dropped_after]
@@ -96,11 +107,11 @@ def _entry_table(ranking: Ranking) -> Table:
             amount(ranking.metric, each.mean) for each in entries
         ],
         f">{words.confidence(ranking.alpha)} interval": [
-            _interval(ranking.metric, each.interval) for each in entries
+            interval(ranking.metric, each.interval) for each in entries
         ],
         ">n": [f"{each.n:,}" for each in entries],
         ">failed": [f"{each.failed:,}" for each in entries],
-        ">cost a run": [amount(COST, each.cost) for each in entries],
+        ">cost a run": costs(entries),
         ">median latency": [amount(LATENCY, each.latency) for each in entries],
     }
     if not any(each.failed for each in entries):
@@ -132,7 +143,7 @@ def _effect_table(ranking: Ranking) -> Table:
             words.brief(value, 40),
             amount(ranking.metric, effect.mean),
             change(ranking.metric, effect.difference),
-            _interval(ranking.metric, effect.interval),
+            interval(ranking.metric, effect.interval),
             words.p_value(effect.p_value),
         )
         for name, effects in ranking.effects.items()
@@ -161,8 +172,8 @@ def slice_table(ranking: Ranking) -> Table:
 def _label(ranking: Ranking, name: str, id: str = "") -> str:
     records = [each.record for each in ranking._lineup.results]
     suffix = f" ({id})" if id and sum(each.name == name for each in records) > 1 else ""
-    if (first := records[0].sweep) and all(e.sweep and e.sweep.id == first.id for e in records):
-        name = name.removeprefix(f"{first.name}/")
+    if sweep := sweep_name(ranking):
+        name = name.removeprefix(f"{sweep}/")
     return words.name(name) + suffix
 
 
@@ -170,5 +181,5 @@ def _rank(entry: Entry) -> str:
     return "–".join(map(str, dict.fromkeys(entry.rank)))
 
 
-def _interval(metric: str, ends: tuple[float, float] | None) -> str:
+def interval(metric: str, ends: tuple[float, float] | None) -> str:
     return f"[{amount(metric, ends[0])}, {amount(metric, ends[1])}]" if ends else "–"

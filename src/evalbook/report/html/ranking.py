@@ -1,6 +1,7 @@
 """A ranking as its template shows it: intervals, a cost frontier, effects and a grid of scores."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ from evalbook.report.comparison_words import amount, amounts
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.rows.results import RunKey
 from evalbook.store.paging import examples_by_id
+from evalbook.values import Json, canonical
 
 MAX_COLUMNS = 30
 
+_MAX_PARAMETERS = 4
 _SHADES = 4
 _WIDE_RATIO = 20
 
@@ -59,14 +62,24 @@ def overview(ranking: Ranking) -> dict[str, Any]:
     scale = Scale.covering(end for each in full for end in extent(each.mean, each.interval))
     effects = [each for values in ranking.effects.values() for each in values.values()]
     reach = (end for each in effects for end in extent(each.difference, each.interval))
+    effect_scale = Scale.covering([0, *reach])
+    params, sweep = _varied(ranking.entries), wording.sweep_name(ranking)
     return {
         "ranking": ranking,
+        "sweep": sweep,
+        "params": dict(list(params.items())[:_MAX_PARAMETERS]),
+        # A variant's name only repeats its parameters.
+        "goes_by_params": bool(sweep) and 0 < len(params) <= _MAX_PARAMETERS,
         "headline": wording.headline(ranking),
         "labels": [wording.label(ranking, each) for each in ranking.entries],
         "amount": amount,
+        "interval": partial(wording.interval, ranking.metric),
         "full": full,
+        "costs": wording.costs(full),
         "scale": scale,
-        "effect_scale": Scale.covering([0, *reach]),
+        "ticks": _ticks(ranking.metric, scale),
+        "effect_scale": effect_scale,
+        "effect_ticks": _ticks(ranking.metric, effect_scale),
         "scatter": _scatter(ranking, full, scale),
         "dropped": wording.dropped_table(ranking),
         "slices": wording.slice_table(ranking),
@@ -102,6 +115,17 @@ def score_table(
     return ScoreTable(listed, columns.size, differing.size)
 
 
+def _varied(entries: list[Entry]) -> dict[str, list[Json]]:
+    """The parameters in which the entries differ, with their values."""
+    names = dict.fromkeys(name for each in entries for name in each.params)
+    given = {name: [each.params.get(name) for each in entries] for name in names}
+    return {name: each for name, each in given.items() if len(set(map(canonical, each))) > 1}
+
+
+def _ticks(metric: str, scale: Scale) -> list[Tick]:
+    return scale.ticks(partial(amount, metric)) if metric in (COST, LATENCY) else scale.ticks()
+
+
 def _examples(lineup: Lineup, columns: list[int]) -> list[Example]:
     fullest = int((lineup.ordinals >= 0).sum(axis=1).argmax())
     outlines = Outlines(lineup.results[fullest].store, lineup.results[fullest].record)
@@ -134,4 +158,4 @@ def _scatter(ranking: Ranking, full: list[Entry], scale: Scale) -> Scatter | Non
     def label(place: float) -> str:
         return amount(measure, float(f"{10**place if is_wide else place:.2g}"))
 
-    return Scatter(measure, points, across.ticks(label), scale.ticks())
+    return Scatter(measure, points, across.ticks(label), _ticks(ranking.metric, scale))

@@ -2,16 +2,16 @@
 
 from fastapi import Response
 
+from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import COST, LATENCY, cost_is_known
 from evalbook.api.datasets import dataset_row
 from evalbook.api.experiments import Experiment, described
-from evalbook.api.finding import (
-    members_of,
-)
+from evalbook.api.finding import members_of
 from evalbook.api.ranking import get_sweep, rank_results, scored_metrics
 from evalbook.errors import UsageError
 from evalbook.evaluators.summaries import stored_classifications
 from evalbook.report.html.ranking import overview, score_table
+from evalbook.report.ranking import cheapest_line
 from evalbook.server.pages.visits import Visiting, new_router
 
 _EXAMPLES_PER_PAGE = 50
@@ -52,7 +52,18 @@ def rank(visit: Visiting) -> Response:
         dataset=dataset_row(client, records[0].selection.dataset_id),
         records=records,
         metrics=metrics,
+        takes_margin=is_priced and metric != COST,
+        answers=_cheapest(ranking, visit.number("margin")),
         keys=visit.cache.slicing_keys(records[0]),
         scores=scores,
         pager=pager.of(scores.total),
     )
+
+
+def _cheapest(ranking: Ranking, margin: float | None) -> list[str]:
+    if margin is None:
+        return []
+    lines = [cheapest_line(ranking, margin)]
+    if any(each.dropped_after for each in ranking.entries):
+        lines.append("Those that the race dropped are not considered.")
+    return lines
