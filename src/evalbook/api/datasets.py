@@ -78,6 +78,8 @@ class Dataset:
 
         An example with an id replaces the one of that id. One without is added, unless the same
         content is there already. Without roles, the dataset's own columns keep theirs.
+        Where the dataset has dicts of one key, a bare value goes under that key. An example of
+        another shape is refused.
 
         Args:
             source: A file's path, a data frame, or an iterable of dicts, `Example`s or `Trace`s.

@@ -13,6 +13,7 @@ from evalbook import words
 from evalbook.arguments import require_count, require_seed
 from evalbook.datasets.edits import Additions, corrected
 from evalbook.datasets.examples import Announce, read_examples
+from evalbook.datasets.shapes import DatasetShape
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.files.options import SourceOptions
 from evalbook.files.reading import Counting, log
@@ -71,7 +72,8 @@ def add(
     current = Selection(dataset.id, dataset.version_id)
     imported = SourceOptions.from_json(dataset.import_options) if dataset.import_options else None
     stored = by_position(store.examples, current)
-    read = read_examples(source, options, announce, stored, imported)
+    shape = DatasetShape(by_position(store.examples, current))
+    read = read_examples(source, options, announce, stored, imported, shape)
     with Additions() as additions:
         with counting("Importing", read, None) as examples:
             version = store.edit_dataset(dataset.id, additions.noted(examples), [])

@@ -12,6 +12,7 @@ from evalbook import words
 from evalbook.attachments import Attachment
 from evalbook.datasets.ids import IdAssigner
 from evalbook.datasets.roles import Layout, StoredRoles, lay_out
+from evalbook.datasets.shapes import DatasetShape
 from evalbook.errors import DataError, UsageError, mention, message_of, option
 from evalbook.files.formats import DELIMITED, open_rows
 from evalbook.files.json_files import decode_cell
@@ -90,10 +91,11 @@ def read_examples(
     announce: Announce | None,
     stored: Iterable[ExampleRow] | None = None,
     imported: SourceOptions | None = None,
+    shape: DatasetShape | None = None,
 ) -> Iterator[ExampleRow]:
     """Stream a source's examples. `announce` is told the first row's roles, or else the log is.
 
-    `stored` are the examples that these are to be added to, and `imported` their options.
+    `stored` are the examples that these are to be added to, with their options and `shape`.
     """
     is_file = isinstance(source, str | os.PathLike)
     origin = os.fspath(source) if is_file else "The source"
@@ -104,7 +106,7 @@ def read_examples(
     with faults_of(origin):
         rows, mapper = _open(source, options, announce, StoredRoles(first, imported))
         with closing(rows), closing(IdAssigner(stored)) as ids:
-            yield from _examples(rows, mapper, ids, origin)
+            yield from _examples(rows, mapper, ids, shape, origin)
     # In a frame, NaN is the usual way to say that a cell is empty.
     if is_file and mapper.converter.saw_nonfinite:
         log.warning(f"{origin}: NaN and infinity were stored as null.")
@@ -256,7 +258,9 @@ def _open(
     )
 
 
-def _examples(rows: Rows, mapper: _Mapper, ids: IdAssigner, origin: str) -> Iterator[ExampleRow]:
+def _examples(
+    rows: Rows, mapper: _Mapper, ids: IdAssigner, shape: DatasetShape | None, origin: str
+) -> Iterator[ExampleRow]:
     first_empty, empty_count = "", 0
     for place, row in rows:
         try:
@@ -264,6 +268,9 @@ def _examples(rows: Rows, mapper: _Mapper, ids: IdAssigner, origin: str) -> Iter
             fields = mapper.fields(example_of(row) if is_trace else row)
             if is_trace and not ids.is_new(row.trace_id):
                 continue  # Its example may have been given the right answer since.
+            if shape:
+                fields["input"] = shape.input(fields["input"])
+                fields["output"] = shape.output(fields["output"])
             example = ids.example(fields)
             if example and example.characters() > MAX_EXAMPLE_CHARACTERS:
                 raise DataError(_too_long(fields))

@@ -38,16 +38,19 @@ class RoleShape:
             self._inner_kinds.update(map(_kind, value.values()))
         self._kinds.add(_kind(value))
 
-    def fit(self, value: Json, *, needs_all: bool) -> Json:
+    def fit(self, value: Json, *, is_input: bool) -> Json:
         """The value, under the dataset's key if there is just one that it can be meant for."""
         if not self._kinds:
             return value
         if isinstance(value, dict):
             present = [key in value for key in self._shared] or [True]
-            if _KINDS[dict] in self._kinds and (all if needs_all else any)(present):
+            if _KINDS[dict] in self._kinds and (all if is_input else any)(present):
                 return value
-        elif self._kinds != {_KINDS[dict]}:
-            return value
+        elif bare := self._kinds - {_KINDS[dict]}:
+            # One answer may stand among lists of answers, but no conversation among questions.
+            are_lists = {kind == _KINDS[list] for kind in bare}
+            if not is_input or isinstance(value, list) in are_lists:
+                return value
         elif len(self._shared) == self._widest == 1 and _kind(value) in self._inner_kinds:
             return {self._shared[0]: value}
         given = _dict_of(value) if isinstance(value, dict) else _kind(value)
@@ -74,11 +77,11 @@ class DatasetShape:
 
     def input(self, value: Json) -> Json:
         """A task may name any key that all inputs have."""
-        return self._input.fit(value, needs_all=True)
+        return self._input.fit(value, is_input=True)
 
     def output(self, value: Json) -> Json:
         """It may be unknown, or known in part."""
-        return value if _is_absent(value) else self._output.fit(value, needs_all=False)
+        return value if _is_absent(value) else self._output.fit(value, is_input=False)
 
 
 def _is_absent(output: Json) -> bool:

@@ -25,11 +25,11 @@ _MAX_QUOTED = 600
 
 
 class FieldError(UsageError):
-    """Shown beside its field. With `seen`, sending the form again overrules it."""
+    """Shown beside its field. With `replaces`, sending the form again overrules it."""
 
-    def __init__(self, field: str, message: str, seen: str | None = None) -> None:
+    def __init__(self, field: str, message: str, replaces: str | None = None) -> None:
         super().__init__(message)
-        self.field, self.seen = field, seen
+        self.field, self.replaces = field, replaces
 
 
 class Submission:
@@ -52,14 +52,14 @@ class Submission:
 
     def require_seen(self, field: str, stored: str | None) -> None:
         """Before `stored` is replaced."""
-        if stored and f"seen.{field}" in self.typed:
+        if stored and self.typed.get(f"seen.{field}") not in (None, fingerprint(stored)):
             now = words.brief(stored, _MAX_QUOTED)
             self.confirm(field, stored, f"Since this page was opened, this has become “{now}”.")
 
     def confirm(self, field: str, stored: str, message: str) -> None:
-        """Refuse once, unless the visitor has seen what would be replaced."""
-        if self[f"seen.{field}"] != (seen := fingerprint(stored)):
-            raise FieldError(field, f"{message} To replace it, save again.", seen)
+        """Refuse once, so that the visitor learns what would be replaced."""
+        if self[f"replaces.{field}"] != (replaces := fingerprint(stored)):
+            raise FieldError(field, f"{message} To replace it, save again.", replaces)
 
     def saved(self, address: str, confirmation: str | None = None) -> Response:
         """Go on to a page, which shows the confirmation."""
@@ -98,8 +98,10 @@ def about(field: str) -> Iterator[None]:
 
 def refusal(error: EvalbookError, status: int) -> Response:
     """For the script to show in the form."""
-    place = {"field": error.field, "seen": error.seen} if isinstance(error, FieldError) else {}
-    return JSONResponse({"message": words.brief(str(error), 1500), **place}, status)
+    said: dict[str, str | None] = {"message": words.brief(str(error), 1500)}
+    if isinstance(error, FieldError):
+        said |= {"field": error.field, "replaces": error.replaces}
+    return JSONResponse(said, status)
 
 
 def is_by_script(request: Request) -> bool:

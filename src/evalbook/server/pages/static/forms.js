@@ -5,6 +5,7 @@ const SAVING_FORMS = "main form[method=post]";
 
 const editedFields = new Set();
 let savedForm = null;
+let isRedrawn = false;
 
 function paragraph(className, role, ...content) {
   const made = Object.assign(document.createElement("p"), { className });
@@ -13,7 +14,7 @@ function paragraph(className, role, ...content) {
   return made;
 }
 
-function showRefusal(form, { message, field, seen, link }) {
+function showRefusal(form, { message, field, replaces, link }) {
   const lead = Object.assign(document.createElement("b"), { textContent: "Not saved. " });
   const said = paragraph("refusal", "alert", lead, message, link ?? "");
   const control = field && form.querySelector(`[name="${field}"]:not([type=hidden])`);
@@ -25,10 +26,11 @@ function showRefusal(form, { message, field, seen, link }) {
     control.focus();
   } else form.append(said);
   said.scrollIntoView({ block: "nearest" });
-  if (!seen) return;
-  const name = `seen.${field}`;
+  if (!replaces) return;
+  const name = `replaces.${field}`;
   form.elements[name]?.remove();
-  form.append(Object.assign(document.createElement("input"), { type: "hidden", name, value: seen }));
+  const attributes = { type: "hidden", name, value: replaces };
+  form.append(Object.assign(document.createElement("input"), attributes));
 }
 
 function askToSignIn(form) {
@@ -44,6 +46,7 @@ function askToSignIn(form) {
 function showPage(html) {
   const fresh = new DOMParser().parseFromString(html, "text/html").querySelector("main");
   document.querySelector("main").replaceChildren(...fresh.children);
+  isRedrawn = true;
   document.querySelector("main [role=alert]")?.scrollIntoView();
 }
 
@@ -89,7 +92,7 @@ document.addEventListener("input", ({ target }) => {
 addEventListener("beforeunload", (event) => {
   const isUnsaved = (field) =>
     field.isConnected && field.form !== savedForm && field.value !== field.defaultValue;
-  if (![...editedFields].some(isUnsaved)) return;
+  if (![...editedFields].some(isUnsaved) && (savedForm || !isRedrawn)) return;
   event.preventDefault();
   if (savedForm) savedForm.ariaBusy = null; // The visitor may choose to stay.
 });
