@@ -3,20 +3,30 @@ BIN := .venv/bin
 CORE_TESTS := tests/binding $(addprefix tests/engine/test_,running.py resuming.py paid_work.py) \
 	tests/analysis/test_checking.py tests/cli
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Many tests start a Python, and each would compile the source anew where bytecode is not kept.
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/python -m pytest --numprocesses auto
 
-.PHONY: demo test test-core test-instrumentors lint docs
+.PHONY: demo test test-slow coverage test-core test-instrumentors lint docs
 
 demo: .venv/demo
 	$(BIN)/evalbook demo
 
+# The quick loop.
 test: .venv/development
-	$(BIN)/python -m pytest --numprocesses auto --cov
+	$(PYTEST) -m "not slow"
+
+# The rest: other databases, the browser, worker processes and long simulations.
+test-slow: .venv/development
+	$(PYTEST) -m slow
+
+coverage: .venv/development
+	$(PYTEST) --cov
 
 # The library alone, on another Python and with its newest dependencies.
 test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/python -m pip install --quiet --only-binary :all: --editable ".[openai,pandas]" \
-		hypothesis pytest pytest-xdist uvloop
+		hypothesis pytest pytest-timeout pytest-xdist uvloop
 	.venv-core/bin/python -m pytest --numprocesses auto $(CORE_TESTS)
 
 # Real SDKs under LangChain's and OpenLLMetry's instrumentors, which the other tests do without.

@@ -11,7 +11,7 @@ from support import Log, ModelServer
 
 from evalbook.cli import main
 
-SLOW_FIXTURES = {"browser", "postgres"}
+SLOW_FIXTURES = {"browser", "postgres", "cluster", "start"}
 SLOW_CASES = {"postgres", "remote", "server", "dask", "processes"}
 
 settings.register_profile(

@@ -3,11 +3,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from support import ROOT
 
 import evalbook as eb
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_built_wheel_alone(home):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", home]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
@@ -25,6 +27,7 @@ def test_the_demo_runs_from_a_built_wheel_alone(home):
     assert eb.get_sweep("demo-race").ranking().entries[-1].dropped_after
 
 
+@pytest.mark.slow
 def test_the_example_tries_a_new_prompt_on_exported_spans(model):
     example = ROOT / "examples" / "new_prompt_on_spans.py"
     subprocess.run([sys.executable, example], check=True, capture_output=True)

@@ -36,6 +36,7 @@ def test_a_label_matches_the_judges_in_any_case():
     assert (found.accuracy, found.corrected_mean) == (1, pytest.approx(2 / 3))
 
 
+@pytest.mark.slow
 def test_pandalms_judge_measures_as_published():
     verdicts, majority = pandalm()
     experiment = judged([(float(each == 1), str(each)) for each in verdicts])
@@ -57,6 +58,7 @@ def test_pandalms_judge_measures_as_published():
     assert "0.397, 95% interval [0.336, 0.458]" in repr(fifth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("labels", "least"), [(20, 0.85), (50, 0.9), (100, 0.93), (200, 0.93)])
 def test_the_interval_covers_pandalms_mean(labels, least):
     judge, human = (np.array(each)[:, None] == 1 for each in pandalm())
@@ -70,6 +72,7 @@ def test_the_interval_covers_pandalms_mean(labels, least):
     assert least <= np.mean(covered) <= 0.97
 
 
+@pytest.mark.slow
 def test_the_interval_holds_with_repetitions_failures_and_a_lenient_judge():
     random, covered = np.random.default_rng(0), []
     for _ in range(1000):

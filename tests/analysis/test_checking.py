@@ -75,6 +75,7 @@ def test_cost_is_limited_and_compared_only_when_it_is_known():
     assert "more than its margin" in reasons(dear, baseline=cheap, margin={"task_cost": 0.005})[0]
 
 
+@pytest.mark.slow
 def test_a_margin_forgives_a_small_sure_loss_and_refuses_a_possible_large_one():
     old, new = replayed([1] * 400), replayed([0] * 8 + [1] * 392)
     assert "worse" in reasons(new, baseline=old)[0]
@@ -144,6 +145,7 @@ def test_the_command_tells_a_broken_run_from_a_low_score_and_from_a_wrong_call(c
         cli("check", "broken", "--min", limit, code=2)
 
 
+@pytest.mark.slow
 def test_the_pytest_plugin_names_runs_explains_failures_and_summarises(home):
     (home / "test_bot.py").write_text(
         "import sys\n"

@@ -41,6 +41,7 @@ def test_a_mean_that_rises_by_leaving_examples_unscored_is_incomplete(malformed)
         eb.check(new, baseline=old, max_errors=100, margin={"score": 0.5})
 
 
+@pytest.mark.slow
 def test_a_baselines_outage_hides_no_loss():
     old = replayed([CRASH] * 50 + ([1] * 20 + [0] * 5) * 18)
     new = replayed(([1] * 18 + [0] * 7) * 20)
@@ -207,6 +208,7 @@ def test_users_text_stays_text_in_markdown_and_in_a_terminal():
     assert "\x1b" not in str(comparison) + markdown
 
 
+@pytest.mark.slow
 def test_markdown_fits_a_comment_however_many_slices_and_long_outputs():
     old, new = (
         replayed([letter * 5000] * 400, {"a": lambda x: "a" in x}, metadata=lambda n: {"n": n // 2})
@@ -235,6 +237,7 @@ def test_the_command_prints_text_json_or_markdown(cli):
     cli("compare", "old", "new", "--json", "--markdown", code=2)
 
 
+@pytest.mark.slow
 def test_the_demo_ends_in_a_verdict_by_slice(cli):
     assert "where team is returns" in cli("demo").stdout
     comparison = json.loads(cli("demo", "--json").stdout)["comparison"]

@@ -63,6 +63,7 @@ SLICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("description", SLICES, ids=range(len(SLICES)))
 def test_each_kind_of_slice_is_found_and_reads_as_a_phrase(description):
     (finding,) = eb.compare(*pair(SLICES[description], fifth)).explain().findings
@@ -72,6 +73,7 @@ def test_each_kind_of_slice_is_found_and_reads_as_a_phrase(description):
     assert [each.id for each in finding.examples] == ["0", "5", "10"]
 
 
+@pytest.mark.slow
 def test_long_questions_are_the_weak_spot_of_175b_verification():
     lines = public_data("gsm8k/example_model_solutions.jsonl").read_text().splitlines()
     right = {
@@ -110,6 +112,7 @@ def test_a_few_clusters_are_no_evidence_but_a_slice_within_many_is():
     assert finding.description == 'document is "d0"'
 
 
+@pytest.mark.slow
 def test_every_form_shows_the_finding_and_none_changes_the_verdict(cli):
     old, new = pair(lambda n: {"metadata": {"to": "@a <b>" if fifth(n) else "c"}}, fifth)
     line = (
@@ -134,6 +137,7 @@ def test_a_large_comparison_prints_what_a_sample_shows(monkeypatch):
     assert len(comparison.explain().findings[0].example_ids) == 40
 
 
+@pytest.mark.slow
 def test_the_demo_finds_its_regression_untold(cli):
     found = json.loads(cli("demo", "--json").stdout)["explanation"]["findings"]
     assert [each["description"] for each in found] == ['team is "returns"']

@@ -76,6 +76,7 @@ def test_each_label_is_kept_and_the_rest_reads_their_mean_or_majority(anywhere):
     eb.delete_experiment(experiment)
 
 
+@pytest.mark.slow
 def test_the_first_releases_labels_stay_under_no_name(home):
     shutil.copy(Path(__file__).parents[1] / "formats" / "0001.db", home / "store.db")
     [(experiment, old), *_] = (

@@ -44,12 +44,14 @@ def test_close_systems_are_contenders_and_are_never_called_equal():
     assert ranking.to_pandas()["experiment"].tolist() == ["right 80", "right 78", "right 40"]
 
 
+@pytest.mark.slow
 def test_the_flattery_of_twelve_equal_systems_on_200_examples():
     random = np.random.default_rng(0)
     ranking = eb.rank([replayed((random.random(200) < 0.8).tolist()) for _ in range(12)])
     assert ranking.flattery == pytest.approx(0.047, abs=0.005)
 
 
+@pytest.mark.slow
 def test_the_cheapest_must_be_shown_to_lose_little():
     systems = [costing(right(count, 400), cost) for count, cost in ((320, 9), (316, 2), (200, 1))]
     ranking = eb.rank([*systems, right(319, 400)])

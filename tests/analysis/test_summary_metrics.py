@@ -35,6 +35,7 @@ def rare_recall(outputs, expected):
     return answers.count("rare") / len(answers)
 
 
+@pytest.mark.slow
 def test_on_pandalm_dropping_the_rare_class_fails_the_gate():
     items = json.loads(public_data("pandalm/testset-v1.json").read_text())
     judged = json.loads(public_data("pandalm/pandalm-7b-testset-v1.json").read_text())
@@ -86,6 +87,7 @@ def test_labels_keep_junk_from_becoming_a_class():
             classification(**options)
 
 
+@pytest.mark.slow
 def test_a_stored_classification_keeps_its_settings_in_check_rank_and_explain():
     stored = classification(["rare"], "recall", name="recall")
     old, new = both((), summary_evaluators=stored, repetitions=2)
@@ -103,6 +105,7 @@ def test_a_stored_classification_keeps_its_settings_in_check_rank_and_explain():
     assert new.explain().findings[0].description == 'expected is "rare"'
 
 
+@pytest.mark.slow
 def test_a_users_own_summary_evaluator_in_compare_and_check():
     old, new = both(summary_evaluators=[rare_recall])
     comparison = eb.compare(old, new, summary_evaluators=[rare_recall])
@@ -121,6 +124,7 @@ def test_a_users_own_summary_evaluator_in_compare_and_check():
         eb.check(new, summary_evaluators=[rare_recall])
 
 
+@pytest.mark.slow
 def test_async_minimised_and_named_results_from_the_runs():
     @eb.as_evaluator(direction="minimize")
     async def spread(runs):
@@ -151,6 +155,7 @@ def test_a_summary_evaluator_that_cannot_be_tested_says_why(evaluator, message):
         eb.compare(old, new, summary_evaluators=evaluator)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_ranked_on_macro_f1_with_its_effects(cli, home):
     grid = {"drops": [False, True], "junk": [False, True]}
     f1 = classification(["a", "b", "rare"], "f1", name="f1")

@@ -228,6 +228,7 @@ def test_one_large_cluster_is_one_piece_of_evidence():
     assert eb.compare(old, new).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_a_race_weighs_clusters_by_size_and_a_resume_keeps_it():
     examples = [{"input": n, "metadata": {"page": n // 10 if n < 200 else n}} for n in range(300)]
     tasks = {

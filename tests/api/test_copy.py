@@ -47,6 +47,7 @@ def test_copying_twice_changes_nothing(cli):
     assert dump("b.db") == before
 
 
+@pytest.mark.slow
 def test_an_interrupted_copy_says_so_and_completes(cli, monkeypatch):
     ran, write = run(numbers(600), double, [correct]), SqlStore.write
 

@@ -37,6 +37,7 @@ def counts(found):
     return found.verdict, found.wins, found.losses, found.ties
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concurrency", [1, 4])
 def test_it_asks_in_both_orders_and_asking_again_is_free(model, concurrency):
     model.respond = prefers_larger
@@ -193,6 +194,7 @@ def test_it_keeps_to_a_budget_and_goes_on_later(model):
     assert (pairwise(old, new).wins, len(model.requests)) == (10, 20)
 
 
+@pytest.mark.slow
 def test_a_judge_that_hangs_costs_one_pair(model):
     released = threading.Event()
     model.respond = lambda body: (shown(body)[0] or released.wait(60)) and prefers_larger(body)

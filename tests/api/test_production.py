@@ -99,6 +99,7 @@ def test_spans_that_come_late_twice_or_out_of_order_make_the_same_trace(anywhere
     } == {("q", "a", "s", 30, NOON + timedelta(seconds=5), 3)}
 
 
+@pytest.mark.slow
 def test_many_traces_are_sampled_and_deleted_past_a_page(anywhere, send):
     send(*(span(n, 1, None, said(f"q{n}"), at=n // 3) for n in range(1, 1101)))
     assert found() == list(range(1100, 0, -1))

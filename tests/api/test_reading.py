@@ -13,6 +13,7 @@ def fails_on_thirds(input):
     return 2 * input
 
 
+@pytest.mark.slow
 def test_runs_are_a_mapping_across_pages():
     runs = run(numbers(400), double, [correct], repetitions=3, concurrency=50).runs
     listed = list(runs.values())

@@ -27,6 +27,7 @@ def resume(*arguments, **options):
     return eb.resume_experiment(*arguments, progress=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_edit_is_seen_and_no_edit_is_none(name):
     source, examples = PROGRAMS[name], numbers(2)

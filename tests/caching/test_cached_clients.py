@@ -209,6 +209,7 @@ def test_azure_and_a_compressed_stream(model, asked):
     assert [(outputs(each), requests) for each, requests in found] == [(["é"], 1), (["é"], 0)]
 
 
+@pytest.mark.slow
 def test_whatever_decides_the_answer_is_in_the_key(model, llm, asked, home):
     def requests(client=llm, **options):
         return asked(numbers(1), lambda input: ask(client, "hi", **options))[1]
@@ -537,6 +538,7 @@ def test_a_kill_in_the_third_step_loses_neither_of_the_first_two(model, start, s
     assert [each["model"] for each in model.requests] == list("abcc")
 
 
+@pytest.mark.slow
 def test_a_replayed_system_is_no_better_and_says_so(llm, traced, cli):
     def task(input):
         return ask(llm, input)
@@ -589,6 +591,7 @@ def test_the_cache_can_be_passed_by_refreshed_or_only_read(llm, asked, home):
         answer(cache="off")
 
 
+@pytest.mark.slow
 def test_every_way_of_running_takes_the_cache_argument(model, llm):
     def task(input, word="a"):
         return ask(llm, word)
@@ -749,6 +752,7 @@ def test_nobody_waits_for_a_call_that_will_not_be_kept(model, llm, fault):
     assert len(model.requests) == 2 and time.monotonic() - since < 60
 
 
+@pytest.mark.slow
 def test_a_sweep_says_what_it_replayed_and_which_variants_did_not_differ(
     model, llm, traced, capsys, monkeypatch
 ):

@@ -112,6 +112,7 @@ def test_a_dying_worker_loses_no_run_and_a_killer_fails_alone(far, home):
     def task(input):
         if input == 30 or (input == 10 and not (home / "died").exists()):
             (home / "died").touch()
+            time.sleep(0.5)  # Dask does not restart a worker that dies while it is still starting.
             os.kill(os.getpid(), signal.SIGKILL)
         return input
 
@@ -120,6 +121,7 @@ def test_a_dying_worker_loses_no_run_and_a_killer_fails_alone(far, home):
     assert "killed its worker" in eb.get_experiment_runs(experiment, status="FAILED")[0].error
 
 
+@pytest.mark.slow
 def test_a_death_is_survived_on_uvloop_too():
     dying = eb.async_run_experiment(
         numbers(2), lambda n: n or os._exit(1), executor="processes", progress=False
@@ -241,6 +243,7 @@ def test_an_evaluator_that_kills_its_worker_takes_no_other_with_it(far):
     assert (scored["before"].error, "killed its worker" in scored["killer"].error) == (None, True)
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_a_process_that_holds_the_gil_and_the_programs_it_started(home):
     def task(input):
         if input == 0:

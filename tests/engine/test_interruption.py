@@ -141,6 +141,7 @@ def test_kills_lose_only_what_was_in_flight(start, script, calls, home):
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.slow
 def test_the_command_line_prints_a_command_that_resumes(home, calls):
     (home / "slow.py").write_text(
         "import os, time\n"

@@ -30,6 +30,7 @@ def kernel(home, monkeypatch):
     manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_shows_interrupts_and_resumes(kernel, home):
     manager, client = kernel
 

@@ -150,6 +150,7 @@ def peak_megabytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_long_outputs_are_read_a_few_at_a_time(cli):
     def long(letter):
         return run(numbers(120), lambda input: letter * 1_000_000, {"a": lambda o: o[0] == "a"})

@@ -17,6 +17,7 @@ def reused(experiment):
     return [each.reused_from is not None for each in experiment.runs.values()]
 
 
+@pytest.mark.slow
 def test_with_nothing_wrapped_only_what_changed_is_paid_for(model, log):
     llm = openai.OpenAI()
     model.respond = lambda body: completion('{"verdict": "yes"}')

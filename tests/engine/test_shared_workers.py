@@ -79,6 +79,7 @@ def test_sync_calls_keep_to_the_threads(shared, home, log):
     assert ["so 6 run at a time" in each for each in log.warnings] == [True] * (threads == 3)
 
 
+@pytest.mark.slow
 def test_plain_processes_still_make_one_call_at_a_time():
     async def task(input):
         await asyncio.sleep(0.02)
@@ -110,6 +111,7 @@ def test_the_budget_is_passed_by_the_calls_in_flight_at_most(shared):
     assert 100 <= summary.runs == summary.task_usage.cost < 120
 
 
+@pytest.mark.slow
 def test_a_killer_among_many_calls_fails_alone(shared):
     async def task(input):
         await asyncio.sleep(0.05)
@@ -119,6 +121,7 @@ def test_a_killer_among_many_calls_fails_alone(shared):
     assert outputs(experiment) == [None if n == 25 else n for n in range(60)]
 
 
+@pytest.mark.slow
 def test_workers_may_join_and_leave(home, log):
     def task(input):
         (home / f"worker {os.getpid()}").touch()
@@ -149,6 +152,7 @@ def test_workers_may_join_and_leave(home, log):
     assert (experiment.status, experiment.summary().failed) == ("COMPLETED", 0)
 
 
+@pytest.mark.slow
 def test_an_adaptive_cluster_starts_from_no_worker():
     with local_cluster(0) as client:
         client.cluster.adapt(minimum=0, maximum=1, interval="100ms")

@@ -164,6 +164,7 @@ def test_a_race_drops_the_beaten_and_says_what_that_saved(capsys):
     assert [each.mean for each in finished.ranking().entries] == [0.9, 0.3, 0.1]
 
 
+@pytest.mark.slow
 def test_a_race_counts_in_its_order_whenever_results_arrive():
     async def slow(input, share):
         await asyncio.sleep(0.01 * (input % 3) * (share > 0.5))
@@ -216,6 +217,7 @@ def test_a_race_without_bounds_is_refused_after_one_call():
     assert (best.mean, loser.mean, loser.winners_mean) == pytest.approx((1, 9, 1))
 
 
+@pytest.mark.slow
 def test_whole_clusters_are_ordered_and_counted():
     examples = [each | {"metadata": {"page": each["input"] // 10}} for each in numbers(400)]
     options = {"grid": {"share": [1, 0]}, "race": True, "cluster": "page"}
@@ -224,6 +226,7 @@ def test_whole_clusters_are_ordered_and_counted():
     assert (loser.dropped_after, list(pages.values())) == (110, [10] * 11)
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_clusters_and_a_drop_falls_with_them():
     examples = [each | {"metadata": {"page": each["input"] // 10}} for each in numbers(200)]
 

@@ -27,7 +27,7 @@ def test_a_worker_takes_the_password_from_its_environment(postgres, model, log, 
 
     with local_cluster(1) as cluster:
         assert run(dataset, task, executor=cluster, logger=log).summary().failed == 0
-        assert log.warnings[0].endswith("set EVALBOOK_URL or PGPASSWORD on each.")
+        assert log.warnings[-1].endswith("set EVALBOOK_URL or PGPASSWORD on each.")
         cluster.run(lambda: os.environ.update(EVALBOOK_URL=postgres))
         runs = [run(dataset, task, executor=cluster) for _ in "12"]
     assert [each.summary().cached_calls for each in runs] == [0, 1]

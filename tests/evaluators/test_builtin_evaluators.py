@@ -174,6 +174,7 @@ def test_numeric_match_has_an_exact_tolerance():
     assert [score(ev.numeric_match(0.1), each, 1) for each in outputs] == [1, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_numeric_match_agrees_with_gsm8ks_authors():
     lines = public_data("gsm8k/example_model_solutions.jsonl").read_text().splitlines()
     match = ev.numeric_match()
@@ -313,6 +314,7 @@ def test_tool_calls_minds_the_order_only_when_asked():
     assert score(ev.tool_calls(), "No tool is needed.", []) == 1
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([*"bcd", None])), min_size=1))
 def test_classification_equals_scikit_learn(pairs):
     from sklearn import metrics

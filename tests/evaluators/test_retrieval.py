@@ -45,6 +45,7 @@ def test_they_equal_trec_evals_on_its_test_files(qrels, printed, least):
             assert f"{score:.4f}" == theirs[query, name]
 
 
+@pytest.mark.slow
 def test_they_equal_pytrec_evals_on_a_thousand_random_cases():
     rng, ids = random.Random(0), [f"d{n}" for n in range(40)]
     for _ in range(1000):

@@ -132,6 +132,7 @@ def example(name, model, capsys, *arguments):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_retrieval_example_finds_more_with_two_passages(model, capsys):
     printed = example("retrieval_system.py", model, capsys)
     assert "passages" in printed and "faithfulness" in printed
@@ -140,6 +141,7 @@ def test_the_retrieval_example_finds_more_with_two_passages(model, capsys):
     assert means[0] < means[1] == 1
 
 
+@pytest.mark.slow
 def test_the_agent_example_catches_an_agent_that_only_talks(model, capsys):
     printed = example("support_agent.py", model, capsys)
     assert printed.count("tool_calls: ") == 2 and "refund" in printed

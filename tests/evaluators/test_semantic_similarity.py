@@ -25,6 +25,7 @@ def local():
     return evaluator
 
 
+@pytest.mark.slow
 def test_the_real_model_ranks_a_paraphrase_above_an_unrelated_sentence(local):
     examples = [{"input": each, "expected": EXPECTED} for each in (EXPECTED, PARAPHRASE, UNRELATED)]
     pickled = cloudpickle.loads(cloudpickle.dumps(local))
@@ -36,6 +37,7 @@ def test_the_real_model_ranks_a_paraphrase_above_an_unrelated_sentence(local):
     assert os.environ["ORT_DISABLE_TELEMETRY"] == os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
 
 
+@pytest.mark.slow
 def test_the_end_of_a_long_text_counts(local):
     start = f"{UNRELATED} " * 80
     near, far = (

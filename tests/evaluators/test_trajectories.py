@@ -106,6 +106,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [on_pydantic_ai, on_the_agents_sdk, on_no_framework])
 def test_what_an_agent_did_is_read_from_its_trace(agent, model, request):
     def results(trace):

@@ -21,6 +21,7 @@ LINES = PROGRAM.read_text().splitlines()
 WRONG = {number for number, line in enumerate(LINES, 1) if line.endswith("# wrong")}
 
 
+@pytest.mark.slow
 def test_mypy_refuses_exactly_the_wrong_lines():
     # In the project's folder, so that it uses what `make lint` has cached.
     command = [sys.executable, "-m", "mypy", PROGRAM]
@@ -28,6 +29,7 @@ def test_mypy_refuses_exactly_the_wrong_lines():
     assert set(map(int, re.findall(r"program\.py:(\d+): error", printed))) == WRONG, printed
 
 
+@pytest.mark.slow
 def test_pyright_refuses_exactly_the_wrong_lines(home):
     node = shutil.which("node") or missing_program("node")
     shutil.copy(PROGRAM, home)

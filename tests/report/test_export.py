@@ -31,6 +31,7 @@ def csv_rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @settings(max_examples=25)
 @given(st.lists(st.tuples(JSON, JSON, JSON), min_size=1, max_size=3))

@@ -79,6 +79,7 @@ def test_a_labeller_chooses_among_the_judges_answers(outputs, bounds, choices):
     assert answers_for(results.metrics["judge"]).choices == choices
 
 
+@pytest.mark.slow
 def test_a_report_of_huge_outputs_stays_small_and_says_what_it_left_out(cli, home):
     examples = [{"input": f"{n}" + '"' * 4000, "expected": "&" * 4000} for n in range(150)]
     evaluators = {"good": lambda output: (float(output[0] == "<"), "x", '"' * 4000)}

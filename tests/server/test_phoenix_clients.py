@@ -130,6 +130,7 @@ def test_the_manuals_examples_run(url, home, script, monkeypatch):
     assert eb.get_experiment("shouting").summary().metrics["exact"].mean == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["as pinned", "4.2.0"])
 def test_the_typescript_example_runs(url, tmp_path_factory, version):
     if not shutil.which("npm"):

@@ -72,6 +72,7 @@ def test_what_is_not_declared_is_for_admins_only(keys, monkeypatch):
         assert called.status_code == status
 
 
+@pytest.mark.slow
 def test_every_route_and_store_call_with_no_key_a_revoked_key_and_each_role(keys):
     experiment, store = run(numbers(2), double, [correct]), store_of(eb.Client())
     revoked, (record,) = make_key("gone", "admin"), store.experiments()
