@@ -1,5 +1,7 @@
 """The ranking's page and report, in a real browser."""
 
+import re
+
 import pytest
 from browsing import browser, visiting  # noqa: F401
 from playwright.sync_api import expect
@@ -62,3 +64,23 @@ def test_the_report_of_a_race(browser, cli, home):  # noqa: F811
         expect(page.locator("#dropped")).to_contain_text(f"size=20,prompt={MARKUP}")
         expect(page.locator("main a, img")).to_have_count(0)
     assert "Dropped by the race" in eb.rank("s")._repr_html_()
+
+
+def test_a_margin_names_the_cheapest_and_every_figure_has_its_unit(browser, home):  # noqa: F811
+    swept()
+    with served(str(home / "store.db")) as url, visiting(browser, url) as page:
+        page.goto("/rank?sweep=s&by=odd")
+        expect(page.get_by_text("The sweep s, of 6 variants")).to_be_visible()
+        expect(page.locator("#entries thead th")).to_contain_text(["size", "prompt", "Rank"])
+        expect(page.locator("[data-name='cost a run']").first).to_have_text("$0.010")
+        for margin, cheapest in (("0", "size=70,prompt=長い"), ("0.9", "size=20")):
+            page.get_by_label("Margin").fill(margin)
+            page.get_by_role("button", name="Name the cheapest").click()
+            expect(page.locator(".verdict p")).to_contain_text(f"every other is {cheapest}")
+        page.get_by_role("link", name="task_latency").click()
+        expect(page.locator("#entries tbody tr").first).to_contain_text(re.compile(r"\[\S+ .?s, "))
+        expect(page.locator("#entries .axis text").first).to_contain_text("s")
+        page.get_by_role("link", name="Compare with the first").first.click()
+        expect(page.get_by_role("link", name="odd", exact=True)).to_have_attribute(
+            "aria-current", "page"
+        )

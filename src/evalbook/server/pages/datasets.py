@@ -1,6 +1,7 @@
 """The list of datasets, and each one's experiments, examples and versions."""
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from evalbook.report.html.values import Shown
 from evalbook.rows.datasets import DatasetRow, HistoryRow, Selection, VersionRow
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.server.pages.example import changes_between, show_example
+from evalbook.server.pages.sorting import in_order
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.store.paging import by_position, examples_by_id
 
@@ -53,9 +55,14 @@ def datasets(visit: Visiting) -> Response:
     pager = visit.pager(_EXAMPLES_PER_PAGE).of(len(rows))
     activity = store.count_experiments()
     rows.sort(key=lambda row: -max(row.updated_at, activity.get(row.id, (0, 0))[1]))
+    columns: dict[str, Callable[[DatasetRow], object]] = {
+        "name": lambda row: row.name.casefold(),
+        "experiments": lambda row: activity.get(row.id, (0, None))[0],
+        "latest": lambda row: activity.get(row.id, (0, None))[1],
+    }
     listed = [
         (row, {each.id: each for each in store.versions(row.id)}, activity.get(row.id, (0, None)))
-        for row in rows[pager.start :][: pager.size]
+        for row in in_order(visit, rows, columns)[pager.start :][: pager.size]
     ]
     return visit.show("datasets", listed=listed, pager=pager)
 
@@ -65,15 +72,17 @@ def experiments(visit: Visiting, reference: str) -> Response:
     dataset = dataset_row(visit.request.app.state.client, reference)
     records = visit.store.experiments(dataset_id=dataset.id)
     pager = visit.pager(_EXPERIMENTS_PER_PAGE).of(len(records))
-    visit.watched = records[pager.start :][: pager.size]
-    listed = [(each, visit.cache.summary(each, None)) for each in visit.watched]
+    page = in_order(visit, records, _experiment_columns(visit))[pager.start :][: pager.size]
+    listed = [(each, visit.cache.summary(each, None)) for each in page]
+    timeline = sorted(listed, key=lambda each: each[0].created_at)
+    visit.watched = [record for record, _ in timeline[::-1]]
     names = Counter(
         name
-        for _, summary in listed
+        for _, summary in timeline[::-1]
         for name, metric in summary.metrics.items()
         if metric.mean is not None
     )
-    histories = {name: _history(listed[::-1], name) for name, _ in names.most_common(_MAX_CHARTS)}
+    histories = {name: _history(timeline, name) for name, _ in names.most_common(_MAX_CHARTS)}
     params = Counter(name for record in visit.watched for name in record.params)
     shown = {
         "params": {
@@ -81,9 +90,8 @@ def experiments(visit: Visiting, reference: str) -> Response:
             for name, _ in params.most_common(_MAX_PARAMETERS)
         },
         "sweeps": {each.sweep.id: each.sweep.name for each in visit.watched if each.sweep},
-        "costs": [
-            summary.task_usage + (summary.evaluator_usage or Usage()) for _, summary in listed
-        ],
+        "costs": [_cost(summary) for _, summary in listed],
+        "timeline": [record for record, _ in timeline],
         "histories": histories,
         "tag_history": visit.store.tag_history(dataset.id),
     }
@@ -121,6 +129,24 @@ def versions(visit: Visiting, reference: str) -> Response:
     edits = _edits(visit, old, new, kinds[pager.start :][: pager.size])
     shown = {"old": old, "new": new, "before": before, "moved": moved, "edits": edits}
     return _show(visit, "versions", dataset, pager=pager, history=history, **shown)
+
+
+def _experiment_columns(visit: Visit) -> dict[str, Callable[[ExperimentRecord], object]]:
+    def mean(record: ExperimentRecord) -> float | None:
+        metric = visit.cache.summary(record, None).metrics.get(visit.text("on") or "")
+        return metric.mean if metric else None
+
+    return {
+        "name": lambda record: record.name.casefold(),
+        "score": mean,
+        "failed": lambda record: visit.cache.summary(record, None).failed,
+        "cost": lambda record: _cost(visit.cache.summary(record, None)),
+        "started": lambda record: record.created_at,
+    }
+
+
+def _cost(summary: Summary) -> float | None:
+    return (summary.task_usage + (summary.evaluator_usage or Usage())).cost
 
 
 def _predecessors(versions: list[VersionRow], history: list[HistoryRow]) -> dict[str, VersionRow]:

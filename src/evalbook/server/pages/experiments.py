@@ -24,7 +24,7 @@ from evalbook.store.protocol import Measure, RunFilter, Status
 _RUNS_PER_PAGE = 50
 _WEAKEST_SHOWN = 5
 _METRICS_SHOWN = 4
-_FILTER_PARAMETERS = ("q", "status", "error", "metric", "label", "min", "max", "sort")
+_FILTER_PARAMETERS = ("q", "status", "error", "metric", "label", "min", "max", "sort", "on")
 _SORTS = [sign + measure for measure in get_args(Measure) for sign in ("", "-")]
 
 router = new_router()
@@ -103,6 +103,7 @@ def read_filter(visit: Visit, names: list[str]) -> RunFilter:
     label, lowest, highest = visit.text("label"), visit.number("min"), visit.number("max")
     if not names and (sort.endswith("score") or (label, lowest, highest) != (None,) * 3):
         raise UsageError("This experiment has no scores to filter or sort by.")
+    on = visit.choice("on", names)
     measures: dict[str, Measure] = {each: each for each in get_args(Measure)}
     return RunFilter(
         text=visit.phrase("q"),
@@ -113,7 +114,7 @@ def read_filter(visit: Visit, names: list[str]) -> RunFilter:
         lowest=lowest,
         highest=highest,
         sort=measures.get(sort.removeprefix("-")),
-        sort_metric=(metric or names[0]) if sort.endswith("score") else None,
+        sort_metric=(on or metric or names[0]) if sort.endswith("score") else None,
         descending=sort.startswith("-"),
     )
 
@@ -123,7 +124,7 @@ def _columns(names: list[str], wanted: RunFilter, entries: list[experiment.Entry
     if wanted.metric is None and (wanted.label, wanted.lowest, wanted.highest) != (None,) * 3:
         return names
     errored = [row.name for each in entries for row in each.evaluations.values() if row.error]
-    shown = {*names[:_METRICS_SHOWN], wanted.metric, *errored}
+    shown = {*names[:_METRICS_SHOWN], wanted.metric, wanted.sort_metric, *errored}
     return [name for name in names if name in shown]
 
 
@@ -171,6 +172,7 @@ def run(visit: Visiting, run_id: str) -> Response:
         entry=entry,
         costs=costs,
         filters=filters,
+        preceding=store.next_run(record, wanted, row.key, backwards=True),
         following=store.next_run(record, wanted, row.key),
         waterfall=waterfall(visit, spans, call_costs),
     )

@@ -1,5 +1,6 @@
 """Production traces: the projects, a project's traces, a session, and one trace."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import get_args
 
@@ -16,9 +17,10 @@ from evalbook.datasets.shapes import DatasetShape
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.report.html.environment import url
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection
-from evalbook.rows.traces import TraceFilter, TraceRow
+from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
 from evalbook.server.pages.example import json_value
 from evalbook.server.pages.forms import FieldError, Submission, Submitted, about
+from evalbook.server.pages.sorting import in_order
 from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router
 from evalbook.server.pages.waterfall import waterfall
 from evalbook.store.paging import by_position, examples_by_id
@@ -33,13 +35,20 @@ _PER_PAGE = 50
 # To count every match of a common word would take longer than to show a page.
 _MAX_COUNTED = 1000
 _MAX_NAMES_OFFERED = 200
+_COLUMNS: dict[str, Callable[[ProjectOutline], object]] = {
+    "name": lambda each: each.name.casefold(),
+    "traces": lambda each: each.traces,
+    "failed": lambda each: each.failed,
+    "cost": lambda each: None if each.unpriced == each.traces else each.subtotal,
+    "latest": lambda each: each.latest,
+}
 
 router = new_router()
 
 
 @router.get("/projects")
 def projects(visit: Visiting) -> Response:
-    found = [each for each in visit.store.projects() if each.traces]
+    found = in_order(visit, [each for each in visit.store.projects() if each.traces], _COLUMNS)
     pager = visit.pager(_PER_PAGE).of(len(found))
     return visit.show("projects", listed=found[pager.start :][: pager.size], pager=pager)
 

@@ -59,7 +59,9 @@ class SqlBrowsing:
                 total = _total(connection, runs, matching, offset, limit, len(page))
             return [RunRow._make(found[key.ordinal, key.repetition]) for key in page], total
 
-    def next_run(self, record: ExperimentRecord, wanted: RunFilter, run: RunKey) -> RunKey | None:
+    def next_run(
+        self, record: ExperimentRecord, wanted: RunFilter, run: RunKey, *, backwards: bool = False
+    ) -> RunKey | None:
         """The match that follows `run` in the filter's order. `run` itself need not match."""
         with self.database.reading() as connection:
             query = _RunQuery(connection, record, wanted)
@@ -67,7 +69,9 @@ class SqlBrowsing:
             here = select(*order).where(tuple_(runs.c.experiment_id, *_PLACE) == tuple(run))
             if (place := connection.execute(here).first()) is None:
                 return None
-            later = select(*_PLACE).where(*query.conditions(), tuple_(*order) > tuple(place))
+            beyond = tuple_(*order) < tuple(place) if backwards else tuple_(*order) > tuple(place)
+            later = select(*_PLACE).where(*query.conditions(), beyond)
+            order = [each.desc() for each in order] if backwards else order
             found = connection.execute(later.order_by(*order).limit(1)).first()
             return None if found is None else RunKey(record.id, *found)
 
