@@ -269,6 +269,16 @@ def test_a_trace_takes_its_datasets_shape_and_can_be_removed(browser, url, trace
     assert len(eb.get_dataset("FAQ")) == 1
 
 
+def test_an_answer_among_numbers_is_a_number(browser, url, traced):  # noqa: F811
+    eb.create_dataset("counts", [{"input": "Wie viele?", "expected": 3}])
+    with visiting(browser, url) as page:
+        page.goto(TRACE)
+        page.get_by_label("The right answer").fill("4")
+        page.get_by_label("Dataset").fill("counts")
+        click(page, "Add to dataset")
+    assert [each.output for each in eb.get_dataset("counts")] == [3, 4]
+
+
 def test_an_example_that_changed_is_not_removed_unseen(browser, url, experiment):  # noqa: F811
     with visiting(browser, url, expected_errors=1) as page:
         page.goto("/datasets/sums/examples?id=1")

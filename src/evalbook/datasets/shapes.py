@@ -59,6 +59,12 @@ class RoleShape:
             "Give it that shape, or use another dataset."
         )
 
+    @property
+    def takes_text(self) -> bool:
+        """As it is, or under the only key."""
+        kinds = self._kinds | self._inner_kinds if self._widest == 1 else self._kinds
+        return not kinds or _KINDS[str] in kinds
+
     def _description(self) -> str:
         if _KINDS[dict] not in self._kinds:
             return " or ".join(sorted(self._kinds))
@@ -82,6 +88,10 @@ class DatasetShape:
     def output(self, value: Json) -> Json:
         """It may be unknown, or known in part."""
         return value if _is_absent(value) else self._output.fit(value, is_input=False)
+
+    @property
+    def expects_text(self) -> bool:
+        return self._output.takes_text
 
 
 def _is_absent(output: Json) -> bool:

@@ -1,6 +1,7 @@
 """Production traces: the projects, a project's traces, a session, and one trace."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
 
@@ -14,7 +15,7 @@ from evalbook.arguments import read_name
 from evalbook.datasets.edits import same
 from evalbook.datasets.examples import example_of
 from evalbook.datasets.shapes import DatasetShape
-from evalbook.errors import NotFoundError, UsageError
+from evalbook.errors import DataError, NotFoundError, UsageError
 from evalbook.report.html.environment import url
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection
 from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
@@ -127,7 +128,7 @@ def add_to_dataset(visit: Visiting, trace_id: str, form: Submitted) -> Response:
         by_position(visit.store.examples, Selection(row.id, row.version_id)) if row else ()
     )
     with about("expected"):
-        answer = shape.output(_read_answer(form))
+        answer = shape.output(_read_answer(form, shape))
     if row is None:
         create_dataset(name, [replace(example, output=answer)], client=client)
         said = f"Made the dataset {words.brief(name)}, with this example."
@@ -207,7 +208,12 @@ def _latest_messages(input: Json) -> Json:
     return (messages[max(earlier, default=0) :] or input) if roles else input
 
 
-def _read_answer(form: Submission) -> Json:
+def _read_answer(form: Submission, shape: DatasetShape) -> Json:
     if not (text := form["expected"].strip()):
         return None
-    return json_value(text) if form["is_json"] else text
+    if form["is_json"]:
+        return json_value(text)
+    if not shape.expects_text:  # Among numbers, 4 is no text.
+        with suppress(DataError):
+            return json_value(text)
+    return text
