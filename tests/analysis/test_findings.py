@@ -91,7 +91,7 @@ def test_nothing_stands_out_when_the_losses_are_spread():
     assert comparison.verdict == "worse"
     assert str(comparison.explain()) == "Nothing stands out among 5 slices, for score."
     assert "Finding" not in str(comparison)
-    assert "Nothing stands out among 5 slices" in comparison.to_markdown()
+    assert "Finding" not in comparison.to_markdown()
     assert "no slices to search" in str(replayed([1, 0]).explain())
 
 
@@ -122,7 +122,7 @@ def test_every_form_shows_the_finding_and_none_changes_the_verdict(cli):
     assert f"1. {line}" in cli("compare", "old", "new", "--explain").stdout
     assert "score is weakest where" in cli("experiments", "show", "new", "--explain").stdout
     markdown = cli("compare", "old", "new", "--markdown", "--explain").stdout
-    assert markdown == eb.compare(old, new).to_markdown()
+    assert '- Finding: to is "@\u2060a \\<b\\>". On these 24' in eb.compare(old, new).to_markdown()
     assert '"@\u2060a \\<b\\>". On these 24' in markdown and "<details>" in markdown
     found = json.loads(cli("compare", "old", "new", "--explain", "--json").stdout)["explanation"]
     assert len(found["findings"][0]["example_ids"]) == 24

@@ -1,5 +1,6 @@
 """The examples that moved between two experiments. Outputs are read only when asked for."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias, overload
@@ -8,13 +9,14 @@ import numpy as np
 
 from evalbook.analysis.pairing import PairedScores, Pairing, SideScores
 from evalbook.analysis.results import Indices
+from evalbook.binding.evaluator import BOOLEAN_LABELS
 from evalbook.errors import NotFoundError
 from evalbook.records import Example
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.results import RunRow
+from evalbook.rows.results import EvaluationRow, RunRow
 from evalbook.stats.means import differences
-from evalbook.store.paging import examples_by_id, read_in_pages, run_pages
+from evalbook.store.paging import chunks, examples_by_id, read_in_pages, run_pages
 from evalbook.store.protocol import RunQuery, Store
 from evalbook.values import Json, decode
 
@@ -44,6 +46,9 @@ class Change:
     baseline_scores: tuple[float | None, ...] = ()
     """Each repetition's score on that side, with the worst for a failure."""
     candidate_scores: tuple[float | None, ...] = ()
+    baseline_reason: str | None = None
+    """The task's error, or else the evaluator's explanation or label."""
+    candidate_reason: str | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -83,7 +88,9 @@ class Changes(Sequence[Change]):
     def _read(self, pairs: Indices) -> Iterator[Change]:
         old, new = self._scores.baseline, self._scores.candidate
         for page in read_in_pages(pairs.tolist(), self._rows, _characters):
-            for pair, example, first, second in page:
+            before = reasons_for(self._baseline, old.source, [each[2] for each in page])
+            after = reasons_for(self._candidate, new.source, [each[3] for each in page])
+            for (pair, example, first, second), *reasons in zip(page, before, after, strict=True):
                 yield Change(
                     example=example.to_example(),
                     baseline=float(old.mean[pair]),
@@ -97,6 +104,8 @@ class Changes(Sequence[Change]):
                     candidate_run_id=second.key.id,
                     baseline_scores=_each_score(old, pair),
                     candidate_scores=_each_score(new, pair),
+                    baseline_reason=reasons[0],
+                    candidate_reason=reasons[1],
                 )
 
     def _rows(self, pairs: list[int]) -> list[_Rows]:
@@ -113,7 +122,7 @@ class Changes(Sequence[Change]):
 
 
 def _each_score(side: SideScores, pair: int) -> tuple[float | None, ...]:
-    return tuple(None if np.isnan(each) else each for each in side.runs[pair].tolist())
+    return tuple(None if np.isnan(each) else each for each in side.each_run[pair].tolist())
 
 
 def _characters(rows: _Rows) -> int:
@@ -132,10 +141,16 @@ def chosen_runs(
     side: Stored, ordinals: Indices, scores: SideScores, pairs: list[int], highest: list[bool]
 ) -> list[RunRow]:
     """For each pair, its run with the highest score or the lowest."""
+    runs = scores.each_run
     wanted = [
-        (int(ordinals[pair]), 1 + int((np.nanargmax if high else np.nanargmin)(scores.runs[pair])))
+        (int(ordinals[pair]), 1 + int((np.nanargmax if high else np.nanargmin)(runs[pair])))
         for pair, high in zip(pairs, highest, strict=True)
     ]
+    return runs_in(side, wanted)
+
+
+def runs_in(side: Stored, wanted: list[tuple[int, int]]) -> list[RunRow]:
+    """By ordinal and repetition."""
     query, kept = RunQuery(side.record.id, [ordinal for ordinal, _ in wanted]), set(wanted)
     found = {
         place: run
@@ -146,3 +161,29 @@ def chosen_runs(
     if len(found) < len(kept):
         raise NotFoundError(f"The experiment {side.record.name!r} has been deleted.")
     return [found[place] for place in wanted]
+
+
+def evaluations_of(side: Stored, runs: Sequence[RunRow]) -> list[list[EvaluationRow]]:
+    found = defaultdict(list)
+    for ordinals in chunks(sorted({run.ordinal for run in runs})):
+        for row in side.store.evaluations(side.record.id, ordinals):
+            found[row.ordinal, row.repetition].append(row)
+    return [found[run.ordinal, run.repetition] for run in runs]
+
+
+def reasons_for(side: Stored, metric: str | None, runs: Sequence[RunRow]) -> list[str | None]:
+    """Why each run scored as it did."""
+
+    def reason(rows: list[EvaluationRow]) -> str | None:
+        if own := next((row for row in rows if row.name == metric), None):
+            return own.error or own.explanation or telling_label(own)
+        # An evaluator that names its results errs under its own name.
+        return next((row.error for row in rows if row.error), None)
+
+    evaluations = evaluations_of(side, runs)
+    return [run.error or reason(rows) for run, rows in zip(runs, evaluations, strict=True)]
+
+
+def telling_label(row: EvaluationRow) -> str | None:
+    """That of a bool says no more than its score."""
+    return None if row.label in BOOLEAN_LABELS else row.label

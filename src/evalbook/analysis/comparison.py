@@ -29,6 +29,7 @@ from evalbook.analysis.explanation import (
     explain,
     no_scores_to_explain,
 )
+from evalbook.analysis.failures import Failure
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.pairing import PairedScores, Pairing, pair_scores
 from evalbook.analysis.results import (
@@ -40,19 +41,22 @@ from evalbook.analysis.results import (
     default_metrics,
     example_means,
 )
+from evalbook.analysis.steadiness import Attempts
 from evalbook.analysis.stopping import in_turn, largest_cluster, mark_of
 from evalbook.analysis.summary import Unpriced, latency_percentiles, task_usage, unpriced_runs
 from evalbook.analysis.summary_metrics import PairedSummary, SummaryMetric
-from evalbook.errors import UsageError, suggest
+from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.records import ExperimentStatus, Usage
 from evalbook.rows.experiments import ExperimentRecord, StopRule
 from evalbook.stats.betting import SHARE_OF_ALPHA, sequential_test
-from evalbook.stats.means import PairedTest
+from evalbook.stats.means import PairedTest, is_binary
 from evalbook.store.liveness import status_of
 from evalbook.values import Json
 
 _Parts: TypeAlias = dict[SliceName | None, Indices]
 """The pairs of each slice, or under `None` those of the whole."""
+
+_REGRESSIONS_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,40 @@ class Comparison(Reported):
             return explain(subject)
         raise UsageError("No metric of this comparison scores each example, as a search needs.")
 
+    def to_dict(self) -> dict[str, Json]:
+        """Every field as strict JSON, with `headline`, `steadiness` and the worst `regressions`."""
+        steadiness = {
+            attempts.name: {"baseline": old, "candidate": new}
+            for attempts, (old, new) in self._steadiness().items()
+        }
+        scores, subject = self._evidence.scores, self._subject()
+        found = self.metrics.items()
+        worse = [name for name, each in found if name in scores and each.verdict == "worse"]
+        try:
+            regressions = [
+                Failure.of(change, name).to_dict()
+                for name in worse or ([subject.metric] if subject else [])
+                for change in self.regressions(name)[:_REGRESSIONS_LISTED]
+            ]
+        except NotFoundError:  # A side has been deleted since, and the figures still hold.
+            regressions = None
+        return super().to_dict() | {"steadiness": steadiness, "regressions": regressions}
+
+    def _steadiness(self) -> dict[Attempts, tuple[float, float]]:
+        """Both sides' `correct^k` and `correct@k`, for each 0/1 metric that was repeated."""
+        found, pairs = {}, self._evidence.pairs
+        for name, paired in self._evidence.scores.items():
+            sides = paired.baseline.runs, paired.candidate.runs
+            k = min(each.shape[1] for each in sides)
+            is_plain = name != SUCCEEDED and paired.candidate.source == name
+            if k < 2 or not is_plain or not all(map(is_binary, sides)):
+                continue
+            for attempts in (Attempts(name, k, every=True), Attempts(name, k, every=False)):
+                old, new = (attempts.chances(each[pairs]) for each in sides)
+                if (both := ~np.isnan(old + new)).any():
+                    found[attempts] = float(old[both].mean()), float(new[both].mean())
+        return found
+
     def _subject(self, metric: str | None = None) -> Subject | None:
         """`None` if no metric is named, and none has a score for each example."""
         baseline, candidate, pairing, scores, pairs, summaries = self._evidence
@@ -229,7 +267,8 @@ def compare_results(
 
     sliced = {name: part(name, members) for name, members in slices.items() if name is not None}
     whole = part(None, pairs, any(each.verdict == "worse" for each in sliced.values()))
-    doubts = list(find_doubts(baseline, candidate, pairing, scores))
+    sources = {each.candidate.source or name: each for name, each in scores.items()}
+    doubts = list(find_doubts(baseline, candidate, pairing, sources))
     return replace(
         whole,
         # What stopped the run settled another question than the one that is asked now.
@@ -241,7 +280,7 @@ def compare_results(
         warnings=[
             *(doubt.message for doubt in doubts),
             *replay_warnings(baseline, candidate, pairing, scores),
-            *_warnings(baseline, candidate, scores),
+            *_warnings(baseline, candidate, sources),
             *_left_out(baseline, candidate, [*names, *totals]),
         ],
         pairable=len(pairing.candidate),

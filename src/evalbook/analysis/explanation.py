@@ -1,6 +1,7 @@
 """Says where an experiment is weak or fell behind, and what those runs have in common."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import InitVar, dataclass, field
@@ -9,8 +10,16 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from evalbook.analysis.changes import Stored, chosen_runs
+from evalbook import words
+from evalbook.analysis.changes import (
+    Stored,
+    chosen_runs,
+    evaluations_of,
+    reasons_for,
+    telling_label,
+)
 from evalbook.analysis.display import Reported
+from evalbook.analysis.gists import shortened
 from evalbook.analysis.groups import Cluster, Outlines, own_clusters
 from evalbook.analysis.pairing import SideScores, side_scores
 from evalbook.analysis.results import (
@@ -22,13 +31,21 @@ from evalbook.analysis.results import (
     grid_of,
     require_metrics,
 )
-from evalbook.analysis.slices import MOST_BYTES, Catalogue, Mention, find_mention, quoted, texts_of
+from evalbook.analysis.slices import (
+    LENGTH,
+    MOST_BYTES,
+    Catalogue,
+    Mention,
+    find_mention,
+    quoted,
+    texts_of,
+)
 from evalbook.analysis.summary_metrics import SummaryMetric
 from evalbook.errors import UsageError
 from evalbook.records import Example, Span
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import Direction
-from evalbook.rows.results import TASK, RunRow, SpanRow
+from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow
 from evalbook.stats.means import differences, is_binary, mean_difference
 from evalbook.stats.search import low_slices
 from evalbook.store.paging import by_position, chunks, examples_by_id, read_in_pages
@@ -49,6 +66,8 @@ _FINISH_REASONS = ("finish_reason", "finish_reasons", "stop_reason")
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens"}
 _TYPES = {dict: "an object", list: "a list", str: "text", bool: "a bool"}
 _REPEATED = "output is "
+_REASON_WIDTH = 160
+_PARTICULARS = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*'|`[^`]*`|“[^”]*”)|\d+(?:[.,:/-]\d+)*""")
 
 Depth: TypeAlias = Literal["first", "quick", "full"]
 """`quick` takes a sample of a large experiment. So does `first`, which wants only one finding."""
@@ -72,6 +91,8 @@ class Case(NamedTuple):
     example: Example
     scores: list[float]
     runs: list[RunRow]
+    reason: str | None
+    """For the last of the runs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,13 +150,16 @@ class Subject:
         chosen = rows[np.argsort(self.gains[rows], kind="stable")][start : start + count].tolist()
         runs, (store, record) = list(self.runs(chosen)), self.sides[-1].stored
         examples = examples_by_id(store, record.selection, (each[-1].example_id for each in runs))
+        last = self.sides[-1]
+        reasons = reasons_for(last.stored, last.scores.source, [each[-1] for each in runs])
         return [
             Case(
                 examples[each[-1].example_id].to_example(),
                 [float(side.scores.mean[row]) for side in self.sides],
                 list(each),
+                reason,
             )
-            for row, each in zip(chosen, runs, strict=True)
+            for row, each, reason in zip(chosen, runs, reasons, strict=True)
         ]
 
 
@@ -150,6 +174,15 @@ class Symptom:
     """Of those examples."""
     usual_share: float
     """Of the other examples, of which up to 1,000 are read."""
+
+
+class _Sign(NamedTuple):
+    description: str
+    least: int = 1
+    """The examples that it takes to mean anything."""
+    is_explanation: bool = False
+    is_pattern: bool = False
+    """Of explanations that differ in their numbers and quotations."""
 
 
 class _Steps(NamedTuple):
@@ -175,27 +208,36 @@ def find_symptoms(subject: Subject, most_read: int | None) -> list[tuple[Symptom
     )
     usual = _signs_by_description(subject, others)
     symptoms = []
-    for description, ids in found.items():
-        share, usual_share = len(ids) / len(wrong), len(usual[description]) / max(1, len(others))
-        least = _LEAST_ALIKE if description.startswith(f'{_REPEATED}"') else 1
-        if len(ids) >= least and share >= max(_LEAST_SHARE, _LEAST_RATIO * usual_share):
-            symptom = Symptom(description, [*ids.values()], share, usual_share)
+    worded: set[int] = set()
+    for sign in sorted(found, key=lambda each: each.is_pattern):
+        ids = found[sign]
+        share, usual_share = len(ids) / len(wrong), len(usual[sign]) / max(1, len(others))
+        if len(ids) < sign.least or (sign.is_pattern and worded.issuperset(ids)):
+            continue
+        # A reason for failing is one, however many other examples have long failed for it.
+        ratio = 0 if sign.is_explanation and not sign.is_pattern else _LEAST_RATIO
+        if share >= max(_LEAST_SHARE, ratio * usual_share):
+            symptom = Symptom(sign.description, [*ids.values()], share, usual_share)
             symptoms.append((symptom, np.array([*ids])))
+            worded.update(ids if sign.is_explanation else ())
     symptoms.sort(key=lambda each: each[0].usual_share - each[0].share)
     return symptoms[:_MOST_SYMPTOMS]
 
 
 def _all_failed(subject: Subject) -> bool:
-    return bool(np.isnan(subject.sides[-1].scores.unscored[subject.rows]).all())
+    scores = subject.sides[-1].scores
+    missed = scores.mean[subject.rows] == (1 if subject.direction == "minimize" else 0)
+    return bool(np.isnan(scores.unscored[subject.rows]).all() or missed.all())
 
 
 def _sample_of_runs(rows: Indices, most: int | None) -> list[int]:
     return sorted(np.random.default_rng(0).permutation(rows)[:most].tolist())
 
 
-def _signs_by_description(subject: Subject, rows: list[int]) -> dict[str, dict[int, str]]:
+def _signs_by_description(subject: Subject, rows: list[int]) -> dict[_Sign, dict[int, str]]:
     """The rows that show each sign, with their examples' ids."""
-    found: dict[str, dict[int, str]] = defaultdict(dict)
+    found: dict[_Sign, dict[int, str]] = defaultdict(dict)
+    stored, _, scores = subject.sides[-1]
     remaining = iter(rows)
     # A page of long outputs is short, and must not be filled up from the next.
     parts = (part for runs in subject.run_pages(rows) for part in chunks(runs, _TRACES_AT_ONCE))
@@ -205,10 +247,28 @@ def _signs_by_description(subject: Subject, rows: list[int]) -> dict[str, dict[i
             _steps(side.stored.store, [runs[at] for _, runs in page])
             for at, side in enumerate(subject.sides)
         ]
-        for (row, runs), *steps in zip(page, *traces, strict=True):
-            for sign in (*_trace_signs(*steps[::-1]), *_output_signs(*runs[::-1])):
+        evaluations = evaluations_of(stored, [runs[-1] for runs in part])
+        for at, (row, runs) in enumerate(page):
+            signs = list(_reason_signs(scores.source, evaluations[at]))
+            steps = [side[at] for side in traces]
+            for text in (*_trace_signs(*steps[::-1]), *_output_signs(*runs[::-1])):
+                signs.append(_Sign(text, _LEAST_ALIKE if text.startswith(f'{_REPEATED}"') else 1))
+            for sign in signs:
                 found[sign][row] = runs[-1].example_id
     return found
+
+
+def _reason_signs(metric: str | None, rows: list[EvaluationRow]) -> Iterator[_Sign]:
+    """The metric's explanation, and any evaluator's label."""
+    for row in rows:
+        name = words.name(row.name)
+        if row.name == metric and (said := " ".join((row.explanation or "").split())):
+            pattern = _PARTICULARS.sub("…", said)
+            for text in (said, pattern) if pattern != said and pattern.strip("… ") else (said,):
+                description = f'{name} says "{shortened(text, _REASON_WIDTH)}"'
+                yield _Sign(description, 2, is_explanation=True, is_pattern=text != said)
+        if label := telling_label(row):
+            yield _Sign(f"{name} gives the label {quoted(label)}", 2)
 
 
 def _output_signs(run: RunRow, baseline: RunRow | None = None) -> Iterator[str]:
@@ -301,7 +361,7 @@ class Finding:
     inside: float
     """The mean difference from the baseline or, for one experiment, the mean."""
     outside: float
-    """The same for the examples that are in neither this finding nor an earlier one."""
+    """The same for the examples that are in neither this finding nor a stronger one."""
     p_value: float
     """Adjusted for the whole search."""
     examples: list[Example] = field(repr=False)
@@ -331,7 +391,7 @@ class Explanation(Reported):
     metric: str
     direction: Direction
     findings: list[Finding]
-    """The strongest first, and at most five."""
+    """At most five, the strongest first. One on length comes last: it seldom names a cause."""
     symptoms: list[Symptom]
     searched: int
     """How many slices."""
@@ -367,7 +427,13 @@ def explain(subject: Subject, depth: Depth = "full") -> Explanation:
         rows, examples = _sample(subject)
         catalogue = Catalogue(examples, rows.size)
     most = 1 if depth == "first" else _MOST_FINDINGS
-    findings = list(itertools.islice(_findings(subject, rows, catalogue), most))
+    findings: list[tuple[Finding, Indices]] = []
+    on_length: list[tuple[Finding, Indices]] = []
+    for each in _findings(subject, rows, catalogue):
+        (on_length if each[0].description.startswith(LENGTH) else findings).append(each)
+        if len(findings) == most:
+            break
+    findings = [*findings, *on_length][:most]
     most_read = None if depth == "full" or rows.size == subject.rows.size else _QUICK_RUNS
     symptoms = [] if depth == "first" else find_symptoms(subject, most_read)
     members = {each.description: rows for found in (findings, symptoms) for each, rows in found}
@@ -402,7 +468,7 @@ def subject_in(
     else:
         require_metrics("metric", [metric], results)
         grid = grid_of(results, metric)
-        scores = side_scores(results, grid, ordinals, grid.worst_score() if grid else 0)
+        scores = side_scores(results, grid, ordinals, grid.worst_score() if grid else 0, metric)
         direction = grid.evaluator.direction if grid else "minimize"
     clusters = own_clusters(Outlines(results.store, record), cluster)
     side = ScoredSide(Stored(results.store, record), ordinals, scores)

@@ -220,7 +220,8 @@ def _value(results: Results, name: str) -> tuple[float | None, str]:
     counts = f"{grid.scored.sum():,} of {results.runs.present.sum():,} runs scored"
     if failed := int(grid.failed.sum()):
         counts += f", and {failed:,} failed and took the worst score"
-    return (float(np.nanmean(means)) if grid.has_scores else None), counts
+    is_known = grid.has_scores and not np.isnan(means).all()
+    return (float(np.nanmean(means)) if is_known else None), counts
 
 
 def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> Iterator[Condition]:

@@ -104,7 +104,7 @@ def line_up(
             foreign |= {row.id for row in theirs.rows} - {row.id for row in own.rows}
         ran = each.runs.present[pairing.baseline].any(axis=1)
         columns, rows = pairing.candidate[ran], pairing.baseline[ran]
-        scores = side_scores(each, grids[at], rows, worst)
+        scores = side_scores(each, grids[at], rows, worst, metric)
         ordinals[at, columns], means[at, columns] = rows, scores.mean
         unscored[at, columns], runs[at][columns] = scores.unscored, scores.runs
         if summary:

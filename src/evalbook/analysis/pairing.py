@@ -57,6 +57,14 @@ class SideScores:
     """As `runs`, without the failures."""
     unscored: Floats
     """The share of the runs that succeeded but got no score."""
+    source: str | None = None
+    """The name of the evaluations that give the runs their reasons."""
+    attempts: Floats | None = None
+    """For a metric such as `correct^4`, the runs' scores on `correct`."""
+
+    @property
+    def each_run(self) -> Floats:
+        return self.runs if self.attempts is None else self.attempts
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +123,8 @@ def pair_scores(baseline: Results, candidate: Results, pairing: Pairing, name: s
     settings, worst = shared_scale([new, old])
     return PairedScores(
         settings.direction,
-        side_scores(baseline, old, pairing.baseline, worst),
-        side_scores(candidate, new, pairing.candidate, worst),
+        side_scores(baseline, old, pairing.baseline, worst, name),
+        side_scores(candidate, new, pairing.candidate, worst, name),
         settings.bounds,
         worst,
     )
@@ -134,16 +142,21 @@ def shared_scale(grids: Sequence[ScoreGrid | None]) -> tuple[EvaluatorRecord, fl
 
 
 def side_scores(
-    results: Results, grid: ScoreGrid | None, ordinals: Indices, worst: float
+    results: Results, grid: ScoreGrid | None, ordinals: Indices, worst: float, name: str
 ) -> SideScores:
     if grid is None:
         nothing = np.full(len(ordinals), np.nan)
         return SideScores(nothing[:, None], nothing, nothing[:, None], nothing)
     scores, succeeded = grid.counting_failures(worst)[ordinals], results.runs.succeeded
     unscored = never_scored(grid, results.runs) | (grid.reached & np.isnan(grid.score))
+    successes = scores
+    if results.runs.failed.any():
+        successes = grid.over_attempts(np.where(succeeded, grid.score, np.nan))[ordinals]
     return SideScores(
         scores,
         example_means(scores),
-        np.where(succeeded, grid.score, np.nan)[ordinals] if results.runs.failed.any() else scores,
+        successes,
         example_means(np.where(succeeded, unscored, np.nan)[ordinals]),
+        grid.attempts.metric if grid.attempts else name,
+        grid.each_run(worst)[ordinals] if grid.attempts else None,
     )

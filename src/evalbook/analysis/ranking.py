@@ -16,7 +16,7 @@ from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import echoes_in
 from evalbook.analysis.groups import NO_VALUE, SliceName, names_of
 from evalbook.analysis.lineup import Lineup
-from evalbook.analysis.results import Floats, Indices, cost_is_known
+from evalbook.analysis.results import Floats, Indices, cost_is_known, grid_of
 from evalbook.analysis.summary import latency_percentiles, within
 from evalbook.arguments import require_margin
 from evalbook.binding.fingerprints.changes import changed_parts
@@ -423,7 +423,7 @@ def _warnings(
     records = [each.record for each in lineup.results]
     failing = [row for row in unfinished if records[row].stop_reason == "failing"]
     unjudged = [row for row, each in enumerate(records) if each.drop and row not in winners]
-    grids = {row: each.metrics.get(metric) for row, each in enumerate(lineup.results)}
+    grids = {row: grid_of(each, metric) for row, each in enumerate(lineup.results)}
     codes = {row: grid.evaluator.code for row, grid in grids.items() if grid}
     first = min(codes, default=0)
     has_scores = [not np.isnan(means).all() for means in lineup.means]

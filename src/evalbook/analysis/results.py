@@ -9,11 +9,13 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from evalbook.analysis.steadiness import Attempts
 from evalbook.errors import UsageError, suggest
 from evalbook.records import Usage
 from evalbook.rows.clock import SECOND
 from evalbook.rows.experiments import BUILT_IN_METRICS, Code, EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import MetricOutline, RunColumns, ScoreColumns, UsageColumns
+from evalbook.stats.means import is_binary
 from evalbook.store.labels import label_digest
 from evalbook.store.paging import read_ahead
 from evalbook.store.protocol import Store
@@ -72,6 +74,8 @@ class ScoreGrid:
     label: NDArray[np.object_]
     by_people: bool = False
     """Labels that people added, which cover a sample of the runs."""
+    attempts: Attempts | None = None
+    """Set for a metric such as `correct^4`. The grids are then those of `correct`."""
 
     @property
     def reached(self) -> Flags:
@@ -95,7 +99,16 @@ class ScoreGrid:
         return bounds[0] if bounds else float(np.nanmin(self.score, initial=0))
 
     def counting_failures(self, worst: float) -> Floats:
-        """Often the grid's own array, so it must not be changed."""
+        """The metric's values. Often the grid's own array, so it must not be changed."""
+        return self.over_attempts(self.each_run(worst))
+
+    def over_attempts(self, scores: Floats) -> Floats:
+        """With `attempts`, each of an example's runs has the example's chance."""
+        if self.attempts is None:
+            return scores
+        return np.broadcast_to(self.attempts.chances(scores)[:, None], scores.shape)
+
+    def each_run(self, worst: float) -> Floats:
         has_any = self.failed.any() and self.gives_scores
         return np.where(self.failed, worst, self.score) if has_any else self.score
 
@@ -293,7 +306,18 @@ def grid_of(results: Results, name: str) -> ScoreGrid | None:
         return _timed(settings, runs, runs.first_output)
     if name == COST:
         return _built_in(settings, runs.present, runs.cost) if cost_is_known(runs) else None
+    if attempts := _attempts_in(results, name):
+        grid = results.metrics[attempts.metric]
+        if not is_binary(grid.score):
+            return None
+        return replace(grid, evaluator=replace(grid.evaluator, bounds=(0, 1)), attempts=attempts)
     return results.metrics.get(name)
+
+
+def _attempts_in(results: Results, name: str) -> Attempts | None:
+    """A stored metric of that name comes first."""
+    attempts, is_stored = Attempts.named(name), name in {*results.metrics, *results.record.totals}
+    return attempts if attempts and not is_stored and attempts.metric in results.metrics else None
 
 
 def cost_is_known(runs: RunGrid) -> bool:
@@ -327,7 +351,12 @@ def require_metrics(option: str, names: Iterable[str], *sides: Results) -> None:
     own = (name for side in sides for name in side.metrics)
     known = dict.fromkeys([*own, *BUILT_IN_METRICS, FIRST_OUTPUT])
     for name in names:
-        if name not in known:
+        for side in sides if name not in known else ():
+            if attempts := _attempts_in(side, name):
+                grid, record = side.metrics[attempts.metric], side.record
+                passes = grid.gives_scores and is_binary(grid.score)
+                attempts.require(record.name, record.repetitions, is_binary=passes)
+        if name not in known and not any(_attempts_in(side, name) for side in sides):
             raise UsageError(f"{option} names {name!r}, which is no metric. {suggest(name, known)}")
         grids = [side.metrics[name] for side in sides if name in side.metrics]
         if grids and not any(grid.gives_scores for grid in grids):

@@ -30,6 +30,9 @@ _ASCII_TOKEN = re.compile(r"[a-z]+(?:'[a-z]+)?|\d+|\S")  # The same, at several 
 _is_unspaced = regex.compile(f"[{_UNSPACED}]").match
 _LONGEST_GROWN = 12
 
+LENGTH = ("input is longer than", "input is shorter than")
+"""How the slices by an input's length begin."""
+
 MOST_BYTES = 10_000
 """Of an input's text, which is searched at its two ends if it is longer."""
 
@@ -222,10 +225,10 @@ class Catalogue:
             yield Slice("input mentions", members, None, text, _PAIR_HANDICAP * (words > 1))
         for cut in _cuts(lengths):
             for phrase, inside in (
-                (f"longer than {cut - 1:,.0f}", lengths >= cut),
-                (f"shorter than {cut:,.0f}", lengths < cut),
+                (f"{LENGTH[0]} {cut - 1:,.0f}", lengths >= cut),
+                (f"{LENGTH[1]} {cut:,.0f}", lengths < cut),
             ):
-                yield Slice(f"input is {phrase} characters", np.flatnonzero(inside), "input")
+                yield Slice(f"{phrase} characters", np.flatnonzero(inside), "input")
 
     def _distinct(self, slices: Iterable[Slice]) -> list[Slice]:
         kept: dict[bytes, Slice] = {}

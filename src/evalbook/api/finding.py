@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from evalbook.analysis.changes import Stored
+from evalbook.analysis.steadiness import Attempts
 from evalbook.api.client import (
     Client,
     ClientLike,
@@ -98,6 +99,7 @@ def resolve(
 def file_reader(metrics: Collection[object] = ()) -> FileReader:
     """With the default options. A table's columns that `metrics` names hold scores."""
     wanted = [name for name in metrics if isinstance(name, str) and name not in BUILT_IN_METRICS]
+    wanted += [each.metric for each in map(Attempts.named, wanted) if each]
 
     @functools.cache
     def read(path: str, system: str | None, name: str) -> Found:

@@ -20,6 +20,7 @@ _COMMANDS = {
     "compare": ("comparing", "Say whether a candidate is better or worse than a baseline."),
     "rank": ("comparing", "Say which of several experiments could be the best."),
     "check": ("comparing", "Exit with 1 unless an experiment meets its limits."),
+    "failures": ("diagnosing", "List the worst runs or the regressions, with reasons."),
     "trace": ("traces", "Print a run's trace."),
     "datasets": ("datasets", "Import and manage datasets."),
     "experiments": ("experiments", "Read and manage experiments."),
@@ -28,6 +29,7 @@ _COMMANDS = {
     "copy": ("store", "Copy an experiment to another store."),
     "serve": ("serve", "Serve a store: its pages, and its data to a team."),
     "keys": ("store", "Create, list and revoke a server's named keys."),
+    "guide": ("diagnosing", "Print a short manual for coding agents."),
 }
 
 

@@ -1,6 +1,7 @@
 """`evalbook trace` and `traces`."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from evalbook import words
+from evalbook.analysis.gists import Column, shortened
 from evalbook.api.client import Client, client_for, store_of
 from evalbook.api.traces import (
     choose_traces,
@@ -30,13 +32,15 @@ from evalbook.cli.common import (
     show_json,
     yes_option,
 )
-from evalbook.report.html.values import gist
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import SpanRow
 from evalbook.rows.traces import TraceRow
+from evalbook.tracing.messages import Turn, messages_apart, turns_of
 from evalbook.tracing.usage import ModelCall, is_replayed, model_calls
 from evalbook.values import decode
+
+_MESSAGE_WIDTH = 600
 
 
 @click.command()
@@ -44,7 +48,10 @@ from evalbook.values import decode
 @client_option
 @json_option
 def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
-    """Print the spans of a run, given its id or its trace's, with durations, tokens and errors."""
+    """Print the spans of a run, given its id or its trace's, with messages, tokens and errors.
+
+    Long messages are shortened, and --json has them whole.
+    """
     spans = find_trace(client_for(client), run_or_trace)
     if as_json:
         show_json([span.to_record() for span in spans])
@@ -85,7 +92,10 @@ def list_(project: str | None, client: str | None, as_json: bool, **which: Any) 
     if not chosen:
         return say("No trace matches.")
     headings = "trace", "started (UTC)", "input", "output or error", ">latency", ">tokens", ">cost"
-    show(table(headings, map(_row, trace_rows(store_of(home), chosen))))
+    rows = list(trace_rows(store_of(home), chosen))
+    asked = Column((decode(each.input) for each in rows), 36)
+    answered = Column((decode(each.output) for each in rows), 36, is_output=True)
+    show(table(headings, (_row(each, asked, answered) for each in rows)))
     if len(chosen) == limit and not choice["sample"]:
         say("There may be older ones. Raise --limit to see them.")
     return None
@@ -138,10 +148,10 @@ def _list_projects(client: Client, as_json: bool) -> None:
         show(table(("project", ">traces", ">failed", "latest (UTC)"), rows))
 
 
-def _row(trace: TraceRow) -> tuple[object, ...]:
+def _row(trace: TraceRow, inputs: Column, outputs: Column) -> tuple[object, ...]:
     asked, answered = (
-        "–" if side == "null" else gist(decode(side), 36, is_output=is_output)
-        for side, is_output in ((trace.input, False), (trace.output, True))
+        "–" if side == "null" else column(decode(side))
+        for side, column in ((trace.input, inputs), (trace.output, outputs))
     )
     return (
         trace.trace_id,
@@ -163,13 +173,28 @@ def _tree(spans: Sequence[SpanRow]) -> RenderableType:
     calls = {call.span_id: call for call in model_calls(spans)}
     nodes: dict[str | None, Tree] = {}
     roots = []
+    earlier: list[Turn] = []
     for span in spans:
         label = _label(span, calls.get(span.span_id))
+        if turns := turns_of(messages_apart(decode(span.attributes))[0]):
+            label = Text("\n").join([label, *_messages(turns, earlier)])
+            earlier = turns
         if parent := nodes.get(span.parent_id):
             nodes[span.span_id] = parent.add(label)
         else:
             roots.append(nodes.setdefault(span.span_id, Tree(label)))
     return Group(*roots)
+
+
+def _messages(turns: list[Turn], earlier: list[Turn]) -> Iterator[Text]:
+    """Each call of an agent sends the whole conversation again, which is shown only once."""
+    pairs = zip(turns[:-1], earlier, strict=False)
+    repeated = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    if repeated:
+        yield text(f"({words.count(repeated, 'message')} as above)", "dim")
+    for role, said in turns[repeated:]:
+        line = shortened(" ".join(said.split()), _MESSAGE_WIDTH)
+        yield text(f"{words.name(role)}: ", "dim") + text(line, "not dim")
 
 
 def _label(span: SpanRow, call: ModelCall | None) -> Text:

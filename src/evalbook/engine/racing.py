@@ -3,14 +3,15 @@
 import difflib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from evalbook import words
 from evalbook.analysis.groups import Outlines, clusters_among
-from evalbook.analysis.results import Indices, Results, example_means, load_results
+from evalbook.analysis.results import Floats, Indices, Results, example_means, grid_of, load_results
+from evalbook.analysis.steadiness import Attempts
 from evalbook.analysis.stopping import Scale
 from evalbook.binding.evaluator import BOOLEAN_LABELS
 from evalbook.binding.steps import Step
@@ -42,8 +43,14 @@ def sweep_order(ids: Sequence[str], clusters: Indices | None) -> list[list[int]]
 class RaceCounter:
     """Merits run from 0 for the worst score to 1 for the best. NaN stands for no score."""
 
-    def __init__(self, race: Race, order: list[list[int]], repetitions: int) -> None:
-        self._race, self._order = race, order
+    def __init__(
+        self,
+        race: Race,
+        order: list[list[int]],
+        repetitions: int,
+        by_example: Callable[[Floats], Floats] = example_means,
+    ) -> None:
+        self._race, self._order, self._by_example = race, order, by_example
         self._largest = max(map(len, order))
         shape = len(race.live), sum(map(len, order)), repetitions
         self.merit = np.full(shape, np.nan)
@@ -89,12 +96,12 @@ class RaceCounter:
         """Over the first examples of the order, with failures as the worst."""
         first = list(itertools.islice(itertools.chain(*self._order), examples))
         merits = np.where(self.failed[variant, first], 0, self.merit[variant, first])
-        return float(np.nanmean(example_means(merits)))
+        return float(np.nanmean(self._by_example(merits)))
 
     def _count(self, ordinals: list[int]) -> list[int]:
         merit, failed = self.merit[:, ordinals], self.failed[:, ordinals]
-        with_failures = example_means(np.where(failed, 0, merit))
-        dropped = self._race.count(with_failures, example_means(merit), self._largest)
+        with_failures = self._by_example(np.where(failed, 0, merit))
+        dropped = self._race.count(with_failures, self._by_example(merit), self._largest)
         self.beaten |= {variant: (winner, self._examples) for variant, winner in dropped}
         self._has_succeeded |= ~failed.all(axis=(1, 2))
         failing = []
@@ -119,7 +126,9 @@ def race_metric(race: object, evaluators: Sequence[Step]) -> str | None:
             f"Name the metric to race on, as in race={names[0]!r}. It is one of {names}."
         )
     metric = race if isinstance(race, str) else names[0]
-    is_misspelt = metric not in names and difflib.get_close_matches(metric, names, cutoff=0.8)
+    attempts = Attempts.named(metric)
+    is_known = metric in names or (attempts and attempts.metric in names)
+    is_misspelt = not is_known and difflib.get_close_matches(metric, names, cutoff=0.8)
     if is_misspelt or metric in BUILT_IN_METRICS:
         raise UsageError(f"race names {metric!r}, which is no evaluator. {suggest(metric, names)}")
     return metric
@@ -143,6 +152,8 @@ class Racing:
         """The runs that came before the metric's scale was known."""
         self._stored: list[Results] = []
         self._given_up = False
+        self._attempts: Attempts | None = None
+        """Set once the metric is known to be one such as `correct^4`, and no evaluator's own."""
         if (declared := records[0].evaluators.get(metric)) and declared.bounds:
             self._begin(declared, is_bool=False)
 
@@ -153,7 +164,8 @@ class Racing:
             self._take_stored(self._counter)
             return
         for results in stored:
-            if (grid := results.metrics.get(self._metric)) and grid.has_scores:
+            if (grid := grid_of(results, self._metric)) and grid.has_scores:
+                self._take_attempts(grid.attempts, is_binary=True)
                 self._begin(grid.evaluator, set(grid.label[grid.scored]) <= BOOLEAN_LABELS)
                 return
 
@@ -214,15 +226,36 @@ class Racing:
         return [self._records[at].id for at in stopped if not self._has_finished(at)]
 
     def _learn_scale(self, evaluations: list[EvaluationRow]) -> None:
-        evaluators = self._records[0].evaluators
+        evaluators, attempts = self._records[0].evaluators, Attempts.named(self._metric)
+        names = self._metric, attempts and attempts.metric
         given = {row.name: row for row in evaluations if row.score is not None or row.label}
         if row := given.get(self._metric):
             self._begin(evaluators[row.evaluator], row.label in BOOLEAN_LABELS)
-        elif given and not any(row.name == self._metric or row.error for row in evaluations):
+        elif attempts and (row := given.get(attempts.metric)):
+            self._take_attempts(attempts, is_binary=row.score in (0, 1))
+            self._begin(replace(evaluators[row.evaluator], bounds=(0, 1)), is_bool=True)
+        elif given and not any(row.name in names or row.error for row in evaluations):
             raise UsageError(
                 f"The race is on {self._metric!r}, which no evaluator gave. Name a metric, as in "
                 f"race={next(iter(given))!r}. {suggest(self._metric, given)}"
             )
+
+    def _take_attempts(self, attempts: Attempts | None, *, is_binary: bool) -> None:
+        if attempts:
+            first = self._records[0]
+            attempts.require(first.name, first.repetitions, is_binary=is_binary)
+        self._attempts = attempts
+
+    @property
+    def _source(self) -> str:
+        """The name of the scores that are counted."""
+        return self._attempts.metric if self._attempts else self._metric
+
+    def _by_example(self, merits: Floats) -> Floats:
+        if self._attempts is None:
+            return example_means(merits)
+        # Between 0 and 1, scores and merits turn into each other in the same way.
+        return self._scale.merit(self._attempts.chances(self._scale.merit(merits)))
 
     def _begin(self, evaluator: EvaluatorRecord, is_bool: bool) -> None:
         if not evaluator.bounds and not is_bool:
@@ -238,12 +271,14 @@ class Racing:
                 "would drop nothing. A margin is in the metric's own units."
             )
         race = Race(len(self._records), self._margin / (high - low), self._alpha)
-        self._counter = RaceCounter(race, self._order, self._records[0].repetitions)
+        self._counter = RaceCounter(
+            race, self._order, self._records[0].repetitions, self._by_example
+        )
         self._take_stored(self._counter)
 
     def _take_stored(self, counter: RaceCounter) -> None:
         for results in self._stored:
-            variant, grid = self._places[results.record.id], results.metrics.get(self._metric)
+            variant, grid = self._places[results.record.id], results.metrics.get(self._source)
             if grid:  # Failed runs and errors are made again, so they are not known yet.
                 counter.merit[variant] = self._scale.merit(grid.score)
                 counter.known[variant] = grid.scored | grid.skipped
@@ -256,9 +291,9 @@ class Racing:
             counter.advance()
 
     def _add(self, counter: RaceCounter, run: RunRow, rows: list[EvaluationRow]) -> list[int]:
-        scores = (row.score for row in rows if row.name == self._metric and row.score is not None)
+        scores = (row.score for row in rows if row.name == self._source and row.score is not None)
         merit = self._scale.merit(next(scores, math.nan))
-        if abs(merit - 0.5) > 0.5:
+        if abs(merit - 0.5) > 0.5 or (self._attempts and 0 < merit < 1):
             self._give_up()
             return []
         variant = self._places[run.experiment_id]

@@ -1,7 +1,7 @@
 """What a view is made of. Every text is plain, and each renderer escapes it in its own way."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self, TypeAlias
 
 
@@ -59,6 +59,17 @@ class Table:
     lesser: Sequence[str] = ()
     """The headings that a narrow terminal gives up, in turn, rather than break numbers."""
     tight: bool = False
+    reasons: Sequence[str] = ()
+    """For each row, if any has one. They are too long for a column of the terminal."""
+    listed: bool = False
+    """Markdown makes a list of it, whose items open with the first cell and the last."""
+
+    def with_reasons(self) -> Self:
+        """As a last column."""
+        if not any(self.reasons):
+            return self
+        rows = [[*row, reason] for row, reason in zip(self.rows, self.reasons, strict=True)]
+        return replace(self, headings=[*self.headings, "reason"], rows=rows, reasons=())
 
 
 @dataclass(frozen=True)

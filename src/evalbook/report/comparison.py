@@ -43,13 +43,15 @@ def body(comparison: Comparison, compact: bool, depth: Depth | None = "quick") -
         yield from explanation.first_finding(comparison)
     yield from matrices(comparison)
     yield Notes(wording.notes(comparison))
-    if not compact and depth and (found := explanation.search(comparison, depth)):
-        yield Section(explanation.view(found, compact))
-    if comparison.paired:
+    if comparison.paired and (compact or depth == "full"):
         yield wording.side_table(comparison)
-    yield from wording.regression_tables(comparison, width=40 if compact else 120)
-    if compact and depth == "full":
-        yield Section(explanation.view(comparison.explain(), compact))
+    yield from wording.regression_tables(comparison, compact)
+    if depth == "full":
+        if found := comparison.explain() if compact else explanation.search(comparison, depth):
+            yield Section(explanation.view(found, compact))
+    elif depth and not compact and comparison.paired:
+        lines = [*explanation.in_brief(comparison), wording.sides_in_brief(comparison)]
+        yield Section([Notes(lines)])
 
 
 def matrices(comparison: Comparison) -> list[Table]:

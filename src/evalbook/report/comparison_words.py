@@ -1,15 +1,14 @@
 """A comparison as plain sentences and table cells. Each medium escapes them in its own way."""
 
-import json
+import itertools
 from collections.abc import Iterator, Sequence
-
-from rapidfuzz.distance import Prefix
 
 from evalbook import words
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, gain, hidden_loss
 from evalbook.analysis.gate import GAPS, too_few_clusters
+from evalbook.analysis.gists import Column, contrasted
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
 from evalbook.records import Usage
@@ -23,6 +22,7 @@ from evalbook.values import canonical
 MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3
 _MAX_REGRESSIONS = 5
+_COMMENT_WIDTHS, _COMMENT_BYTES = (100, 80, 60, 40, 24, 16), 2000
 _FEW_EXAMPLES = 100
 _LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
 
@@ -103,9 +103,22 @@ def notes(comparison: Comparison) -> list[str]:
         )
     for name, found in comparison.metrics.items() if comparison.paired else ():
         lines += (f"On {words.name(name)}, {note}." for note in metric_notes(name, found))
+    lines += _steadiness(comparison)
     if (hidden := len(_slice_differences(comparison)) - MAX_SLICE_ROWS) > 0:
         lines.append(f"Not shown: {words.count(hidden, 'more row')} of slices. The worst are.")
     return lines
+
+
+def _steadiness(comparison: Comparison) -> Iterator[str]:
+    figures = comparison._steadiness()
+    for metric, group in itertools.groupby(figures, lambda each: each.metric):
+        moves = [
+            f"{'every time' if each.every else 'at least once'} ({words.name(each.name)}) "
+            + " to ".join(map(words.number, figures[each]))
+            for each in group
+        ]
+        verb = "scores 1" if comparison.metrics[metric].direction == "minimize" else "passes"
+        yield f"Steadiness: {words.name(metric)} {verb} {', and '.join(moves)}."
 
 
 def metric_notes(name: str, found: Difference) -> Iterator[str]:
@@ -171,33 +184,59 @@ def worst_differences(comparison: Comparison) -> list[tuple[SliceName | None, st
     return ([each for each in worse if each[0] is None] or worse or places[:1])[:_MAX_NAMED]
 
 
-def regression_tables(comparison: Comparison, width: int) -> Iterator[Table]:
-    for value, name, difference in worst_differences(comparison):
+def sides_in_brief(comparison: Comparison) -> str:
+    """The side table as one sentence."""
+    table = side_table(comparison)
+    facts = [
+        f"{heading.removeprefix('>')} {old} to {new}"
+        for heading, old, new in zip(table.headings, *table.rows, strict=True)
+        if heading in (">failed", ">median latency", ">cost a run")
+    ]
+    return f"Tasks: {', '.join(facts)}."
+
+
+def regression_tables(comparison: Comparison, compact: bool) -> Iterator[Table]:
+    """A comment has room for one list."""
+    for value, name, difference in worst_differences(comparison)[: None if compact else 1]:
         part, title = comparison, f"Worst regressions in {words.name(name)}"
         if value is not None:
             part = comparison.slices[value]
             title += f" where {words.name(comparison.by)} is {words.name(value)}"
         changes = part.regressions(name)[:_MAX_REGRESSIONS]
-        yield _change_table(f"{title} ({len(changes)} of {difference.regressed:,})", changes, width)
+        title += f" ({len(changes)} of {difference.regressed:,})"
+        for width in (40,) if compact else _COMMENT_WIDTHS:
+            table = _change_table(title, changes, width, 300 if compact else 2 * width)
+            cells = itertools.chain(table.reasons, *table.rows)
+            if sum(len(each.encode()) for each in cells) <= _COMMENT_BYTES:
+                break
+        yield table
 
 
-def _change_table(title: str, changes: Sequence[Change], width: int) -> Table:
+def _change_table(title: str, changes: Sequence[Change], width: int, reason_width: int) -> Table:
     """With repetitions, the scores of the two runs shown stand beside the means."""
     repeated = any(len(each.baseline_scores + each.candidate_scores) > 2 for each in changes)
-    rows = [
-        (
-            words.brief(each.example.id, 20),
-            words.brief(each.example.input, width),
-            words.brief(each.example.output, width),
-            *_outputs(each, width),
-            *([" to ".join(words.scores(*_run_scores(each)))] if repeated else []),
-            " to ".join(words.scores(each.baseline, each.candidate)),
-        )
-        for each in changes
-    ]
-    scores = (">these runs", ">mean of repetitions") if repeated else (">score",)
-    headings = "example", "input", "expected", "baseline", "candidate", *scores
-    return Table(headings, rows, title=title, verbatim=True)
+    asked, rows, reasons = Column((each.example.input for each in changes), width), [], []
+    for each in changes:
+        outputs = [
+            each.baseline_error or each.baseline_output,
+            each.candidate_error or each.candidate_output,
+        ]
+        old, new, expected = contrasted(outputs, each.example.output, width)
+        scores = [_run_scores(each)] if repeated else []
+        moves = (" to ".join(words.scores(*s)) for s in [*scores, (each.baseline, each.candidate)])
+        expected = "" if each.example.output is None else expected
+        name = words.brief(each.example.id, 20)
+        rows.append((name, asked(each.example.input), expected, old, new, *moves))
+        reasons.append(reason_beside(new, each.candidate_reason, reason_width))
+    numbers = (">these runs", ">mean of repetitions") if repeated else (">score",)
+    headings = "example", "input", "expected", "baseline", "candidate", *numbers
+    return Table(headings, rows, title=title, verbatim=True, reasons=reasons, listed=True)
+
+
+def reason_beside(output: str, reason: str | None, width: int) -> str:
+    """An error that stands whole in the output's place is not said twice."""
+    line = words.brief(reason or "", width)
+    return "" if line == output else line
 
 
 def amount(metric: str, value: float | None) -> str:
@@ -213,23 +252,6 @@ def amounts(metric: str, *values: float) -> list[str]:
     texts = [amount(metric, each) for each in values]
     is_clear = metric in (LATENCY, COST) and len(set(texts)) == len(set(values))
     return texts if is_clear else words.scores(*values)
-
-
-def _outputs(change: Change, width: int) -> list[str]:
-    """If they would look the same, as JSON, and from a little before they part."""
-    old = change.baseline_error or change.baseline_output
-    new = change.candidate_error or change.candidate_output
-    if words.brief(old, width) != words.brief(new, width):
-        return [words.brief(old, width), words.brief(new, width)]
-    texts = [
-        json.dumps(each, ensure_ascii=False, sort_keys=True, default=str) for each in (old, new)
-    ]
-    if texts[0] == texts[1]:
-        return [words.brief(old, width)] * 2
-    shared = Prefix.similarity(*texts)
-    start = shared - width // 2 if shared > width * 3 // 4 else 0
-    lines = (words.tail(each[: start + 2 * width], start) for each in texts)
-    return [words.brief(each.replace("  ", "··"), width) for each in lines]
 
 
 def _run_scores(change: Change) -> Iterator[float]:

@@ -13,10 +13,15 @@ from evalbook.analysis.explanation import (
     Symptom,
     explain,
 )
+from evalbook.analysis.gists import Column, contrasted
+from evalbook.analysis.slices import LENGTH
 from evalbook.errors import NotFoundError
 from evalbook.report.blocks import Block, Examples, Headline, Notes, Table, Toned
-from evalbook.report.comparison_words import amount, amounts, change
+from evalbook.report.comparison_words import amount, amounts, change, reason_beside
 from evalbook.values import decode
+
+_SYMPTOMS_IN_BRIEF = 3
+_BRIEF_WIDTH = 100
 
 
 def view(explanation: Explanation, compact: bool) -> Iterator[Block]:
@@ -53,9 +58,32 @@ def first_finding(comparison: Comparison) -> Iterator[Block]:
         yield Notes([Toned(each, "notable") for each in lines])
 
 
+def in_brief(comparison: Comparison) -> list[str]:
+    """The first finding and symptoms, a line each. A finding on length seldom names a cause."""
+    if not (found := search(comparison, "quick")):
+        return []
+    findings = [f"Finding: {_line(found, each)}" for each in found.findings[:1]]
+    symptoms = [
+        f"In {_percent(each.share)} of the regressions, {_within(each.description)}."
+        for each in found.symptoms[:_SYMPTOMS_IN_BRIEF]
+    ]
+    is_length = findings and found.findings[0].description.startswith(LENGTH)
+    return symptoms + findings if is_length else findings + symptoms
+
+
+def _within(description: str) -> str:
+    """A comment's size is counted in bytes."""
+    kept = description.encode(errors="replace")[:_BRIEF_WIDTH].decode(errors="ignore")
+    return description if kept == description else f"{kept}…"
+
+
 def headline(explanation: Explanation) -> str:
     """The strongest finding, or that there is none, in one sentence."""
     metric = words.name(explanation.metric)
+    if explanation.symptoms and not explanation.findings:
+        first = explanation.symptoms[0]
+        share = f"{_percent(first.share)} of the {_wrong(explanation)}"
+        return f"No slice stands out for {metric}, but in {share}, {first.description}."
     if not explanation.searched:
         examples = words.count(explanation.examples, "scored example")
         return f"Nothing stands out for {metric}: there are no slices to search in {examples}."
@@ -110,18 +138,23 @@ def _symptom_table(explanation: Explanation) -> Table:
 
 def _case_table(explanation: Explanation, found: Finding | Symptom, width: int) -> Table:
     """The few examples that fared worst."""
-    rows = [
-        (
-            words.brief(case.example.id, 20),
-            _input(explanation, found, case, width),
-            words.brief(case.example.output, width),
-            *(words.brief(run.error or decode(run.output), width) for run in case.runs),
-            case_scores(explanation, case),
-        )
-        for case in explanation._cases(found, EXAMPLES_SHOWN)
-    ]
+    cases, rows, reasons = explanation._cases(found, EXAMPLES_SHOWN), [], []
+    asked = Column((case.example.input for case in cases), width)
+    for case in cases:
+        *outputs, expected = case_outputs(case, width)
+        input = _mention(explanation, found, case, width) or asked(case.example.input)
+        name = words.brief(case.example.id, 20)
+        rows.append((name, input, expected, *outputs, case_scores(explanation, case)))
+        reasons.append(reason_beside(outputs[-1], case.reason, 4 * width))
     headings = "example", "input", "expected", *output_headings(explanation), ">score"
-    return Table(headings, rows, verbatim=True)
+    return Table(headings, rows, verbatim=True, reasons=reasons)
+
+
+def case_outputs(case: Case, width: int) -> list[str]:
+    """Each side's, and then the expected value."""
+    outputs = [run.error or decode(run.output) for run in case.runs]
+    *shown, expected = contrasted(outputs, case.example.output, width)
+    return [*shown, "" if case.example.output is None else expected]
 
 
 def output_headings(explanation: Explanation) -> list[str]:
@@ -132,11 +165,11 @@ def case_scores(explanation: Explanation, case: Case) -> str:
     return " to ".join(amounts(explanation.metric, *case.scores))
 
 
-def _input(explanation: Explanation, found: Finding | Symptom, case: Case, width: int) -> str:
-    """If it is too long to show whole, the part that the finding is about."""
+def _mention(explanation: Explanation, found: Finding | Symptom, case: Case, width: int) -> str:
+    """If the input is too long to show whole, the part that the finding is about."""
     beginning = words.brief(case.example.input, width)
     if not beginning.endswith("…") or not (mention := explanation._mention(found, case)):
-        return beginning
+        return ""
     start = max(0, min(mention.start - width // 3, len(mention.text) - width + 1))
     return words.brief(words.tail(mention.text, start), width)
 

@@ -46,9 +46,8 @@ def _drawn(block: Block) -> str:
         case Outcomes():
             return _bullets([f"{line.tone.capitalize()}: {line}" for line in block.lines])
         case Table():
-            return (
-                f"**{_escaped(block.title)}**\n\n{_table(block)}" if block.title else _table(block)
-            )
+            drawn = _list(block) if block.listed else _table(block)
+            return f"**{_escaped(block.title)}**\n\n{drawn}" if block.title else drawn
         case Examples():
             folded = f"<details><summary>Examples</summary>\n\n{_table(block.table)}\n\n</details>"
             return f"{_paragraph(block.text)}\n\n{folded}"
@@ -67,11 +66,15 @@ def _paragraph(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """A table cell in which nothing is markup."""
-    if not (line := _one_line(text).replace("|", r"\|")):
+    """Text in which nothing is markup."""
+    if not (line := _one_line(text)):
         return ""
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def _code_cell(text: str) -> str:
+    return _code(text).replace("|", r"\|")
 
 
 def _one_line(text: str) -> str:
@@ -85,8 +88,20 @@ def _bullets(lines: Sequence[str]) -> str:
     return "\n".join(shown)
 
 
+def _list(table: Table) -> str:
+    lines = []
+    for (first, *cells, last), reason in zip(table.rows, table.reasons, strict=True):
+        lines.append(
+            f"- {_code(first)}, {_escaped(last)}" + (f": {_code(reason)}" if reason else "")
+        )
+        for heading, cell in zip(table.headings[1:-1], cells, strict=True):
+            lines += [f"  - {heading.removeprefix('>')}: {_code(cell)}"] if cell else []
+    return "\n".join(lines)
+
+
 def _table(table: Table) -> str:
-    show = _code if table.verbatim else _escaped
+    show = _code_cell if table.verbatim else _escaped
+    table = table.with_reasons()
     rows = [
         [_escaped(heading.removeprefix(">")) for heading in table.headings],
         ["--:" if heading.startswith(">") else "---" for heading in table.headings],

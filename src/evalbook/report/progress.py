@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from evalbook import words
+from evalbook.analysis.steadiness import Attempts
 from evalbook.engine.plans import Plan, RunStats
 from evalbook.report.terminal import console, in_notebook, text
 
@@ -51,6 +52,9 @@ def sweep_progress(
     def read() -> Progress:
         names = (name for plan in plans for name in list(plan.stats.scores))
         metric = (first.sweep and first.sweep.metric) or next(names, "")
+        attempts = Attempts.named(metric)
+        if attempts and not any(metric in plan.stats.scores for plan in plans):
+            metric = attempts.metric  # Only single runs are counted as they come.
         settings = first.evaluators.get(metric)
         sign = -1 if settings and settings.direction == "minimize" else 1
         lines, total = [], 0

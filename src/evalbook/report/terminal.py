@@ -1,12 +1,16 @@
 """Draws blocks in the terminal. Users' text passes through `text`, so it is never markup."""
 
 import io
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.segment import Segment, SegmentLines
+from rich.style import Style
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -75,17 +79,35 @@ class _Fitted:
     whole: Table
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        built = self._fitting(console, options)
+        if not any(self.whole.reasons):
+            yield built
+            return
+        # A cell cannot span columns, so each reason is put between the drawn rows.
+        for at, row in enumerate(built.rows):
+            row.style = Style(meta={"row": at})
+        lines = console.render_lines(built, options, pad=False)
+        for place, drawn in itertools.groupby(lines, _row_of):
+            yield SegmentLines(drawn, new_lines=True)
+            if place is not None and (reason := self.whole.reasons[place]):
+                yield Padding(text(f"why: {reason}", "italic"), (0, 0, 0, 2), expand=False)
+
+    def _fitting(self, console: Console, options: ConsoleOptions) -> RichTable:
         lesser, unbounded = self.whole.lesser, options.update_width(sys.maxsize)
         for count in range(len(lesser)):
             built = self._without(lesser[:count])
             if console.measure(built, options=unbounded).maximum <= options.max_width:
-                return [built]
-        return [self._without(lesser)]
+                return built
+        return self._without(lesser)
 
     def _without(self, dropped: Sequence[str]) -> RichTable:
         headings, rows = self.whole.headings, self.whole.rows
         kept = [at for at, heading in enumerate(headings) if heading not in dropped]
         return table([headings[at] for at in kept], ([row[at] for at in kept] for row in rows))
+
+
+def _row_of(line: list[Segment]) -> int | None:
+    return next((each.style.meta["row"] for each in line if each.style and each.style.meta), None)
 
 
 def text(value: object, style: str = "") -> Text:

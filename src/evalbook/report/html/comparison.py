@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from evalbook.analysis.changes import Change, Stored
+from evalbook.analysis.changes import Change, Stored, telling_label
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.differences import Difference
+from evalbook.analysis.gists import Column
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY
 from evalbook.report import comparison_words as wording
@@ -21,6 +22,7 @@ from evalbook.values import Json, decode
 
 _SHORTEST_REPETITION = 200
 _LONGEST_SLICE_KEY = 200
+_INPUTS_COMPARED = 10
 
 
 class Place(NamedTuple):
@@ -74,6 +76,7 @@ class Outcome(NamedTuple):
 
 class Card(NamedTuple):
     change: Change
+    gist: str
     baseline: Outcome
     candidate: Outcome
 
@@ -120,21 +123,24 @@ def listing(comparison: Comparison, place: Place, start: int, count: int, limit:
     part = comparison if place.part is None else comparison.slices[place.part]
     found = part._changes(place.metric, improved=place.improved)
     changes = found.part(start, count)
-    cards = (_card(comparison, place.metric, each, limit) for each in changes)
+    asked = Column((each.example.input for each in found.part(start, _INPUTS_COMPARED)), 120)
+    cards = (_card(comparison, place.metric, each, asked, limit) for each in changes)
     return Listing(place, cards, len(changes), len(found))
 
 
-def _card(comparison: Comparison, metric: str, change: Change, limit: int) -> Card:
+def _card(comparison: Comparison, metric: str, change: Change, asked: Column, limit: int) -> Card:
     old = Produced(change.baseline_run_id, change.baseline_output, change.baseline_error)
     new = Produced(change.candidate_run_id, change.candidate_output, change.candidate_error)
     stored = comparison._evidence.baseline, comparison._evidence.candidate
+    paired = comparison._scores(metric)
+    sources = paired.baseline.source, paired.candidate.source
     opened = _outputs(old, new, limit)
     means = wording.amounts(metric, change.baseline, change.candidate)
 
     def outcome(side: int, scores: Sequence[float | None]) -> Outcome:
         chosen, room = (old, new)[side], max(_SHORTEST_REPETITION, limit // len(scores))
         repetitions = []
-        for number, result, explanation in _repetitions(stored[side], metric, chosen):
+        for number, result, explanation in _repetitions(stored[side], sources[side], chosen):
             if is_open := result.run_id == chosen.run_id:
                 output = opened[side]
             else:
@@ -147,7 +153,8 @@ def _card(comparison: Comparison, metric: str, change: Change, limit: int) -> Ca
             repetitions.append(Repetition(number, result, amount, output, explanation, is_open))
         return Outcome(means[side], repetitions)
 
-    return Card(change, outcome(0, change.baseline_scores), outcome(1, change.candidate_scores))
+    sides = outcome(0, change.baseline_scores), outcome(1, change.candidate_scores)
+    return Card(change, asked(change.example.input), *sides)
 
 
 def _outputs(old: Produced, new: Produced, limit: int) -> tuple[Shown, Shown]:
@@ -157,13 +164,15 @@ def _outputs(old: Produced, new: Produced, limit: int) -> tuple[Shown, Shown]:
 
 
 def _repetitions(
-    side: Stored, metric: str, one: Produced
+    side: Stored, metric: str | None, one: Produced
 ) -> Iterator[tuple[int, Produced, str | None]]:
-    """Each run of the same example, with its number and the evaluator's explanation."""
+    """Each run of the same example, with its number and the evaluator's explanation or label."""
     key = RunKey.parse(one.run_id)
     assert key
     rows = side.store.evaluations(key.experiment_id, [key.ordinal])
-    explanations = {row.repetition: row.explanation for row in rows if row.name == metric}
+    explanations = {
+        row.repetition: row.explanation or telling_label(row) for row in rows if row.name == metric
+    }
     if side.record.repetitions == 1:
         yield 1, one, explanations.get(1)
         return

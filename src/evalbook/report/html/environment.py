@@ -10,6 +10,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from evalbook import words
+from evalbook.analysis.gists import Column, gist
 from evalbook.report.blocks import is_filled
 from evalbook.report.html import values
 from evalbook.rows.clock import SECOND, to_datetime
@@ -49,8 +50,9 @@ def environment(*packages: str) -> Environment:
         "duration": words.duration,
         "dollars": words.dollars,
         "shown": values.shown,
-        "gist": values.gist,
-        "reply": functools.partial(values.gist, is_output=True),
+        "column": Column,
+        "gist": gist,
+        "reply": functools.partial(gist, is_output=True),
         "telling": values.telling,
         "figure": values.figure,
         "decoded": decode,

@@ -15,8 +15,8 @@ class Item(NamedTuple):
     facts: str
     outputs: list[str]
     """The headings of the columns of outputs."""
-    cases: list[tuple[Case, str]]
-    """Each with its scores."""
+    cases: list[tuple[Case, str, list[str]]]
+    """Each with its scores, and with its outputs and expected value in short."""
 
 
 class Explained(NamedTuple):
@@ -45,7 +45,10 @@ def item_of(explanation: Explanation, found: Finding | Symptom, count: int, star
         key_of(found),
         wording.facts(explanation, found),
         wording.output_headings(explanation),
-        [(case, wording.case_scores(explanation, case)) for case in cases],
+        [
+            (case, wording.case_scores(explanation, case), wording.case_outputs(case, 140))
+            for case in cases
+        ],
     )
 
 

@@ -1,0 +1,61 @@
+"""`evalbook failures`, and `guide`, which tells a coding agent how to act on them."""
+
+from importlib import resources
+
+import click
+
+from evalbook.analysis.failures import Failure, failing_metric, worst_runs
+from evalbook.analysis.results import load_results
+from evalbook.api.comparing import compare
+from evalbook.api.finding import file_reader, resolve
+from evalbook.cli.common import client_option, json_option, say, show, show_json
+from evalbook.errors import UsageError
+from evalbook.evaluators.summaries import subject_for
+from evalbook.report import failures as listing
+from evalbook.report.terminal import render
+
+
+@click.command()
+@click.argument("experiment")
+@click.option("--baseline", metavar="EXPERIMENT", help="List the regressions from this one.")
+@click.option("--metric", metavar="NAME", help="[default: the first that has failures]")
+@click.option("--limit", type=click.IntRange(min=1), default=10, show_default=True)
+@client_option
+@json_option
+def failures(
+    experiment: str,
+    baseline: str | None,
+    metric: str | None,
+    limit: int,
+    client: str | None,
+    as_json: bool,
+) -> None:
+    """List the worst runs of EXPERIMENT, each with the evaluator's reason or the error.
+
+    Long values are shortened. `evalbook trace RUN` shows what one run did.
+    """
+    if baseline is None:
+        [named] = resolve(experiment, client=client, read_file=file_reader([metric]))
+        results = load_results(*named.stored)
+        subject = subject_for(results, metric or failing_metric(results))
+        metric, noun = subject.metric, "failure"
+        found, total = worst_runs(results, subject, limit)
+    else:
+        compared = compare(baseline, experiment, metrics=metric and [metric], client=client)
+        if not compared.paired or not (regressed := compared._subject(metric)):
+            raise UsageError("The two have no scored example in common. Leave out --baseline.")
+        if compared.verdict == "incomplete":
+            say("Warning: The comparison is incomplete. `evalbook compare` says why.")
+        metric, noun = regressed.metric, "regression"
+        changes = compared.regressions(metric)
+        found, total = [Failure.of(each, metric) for each in changes[:limit]], len(changes)
+    if as_json:
+        show_json([each.to_dict() for each in found])
+    else:
+        show(render(listing.view(found, total, noun, metric)))
+
+
+@click.command()
+def guide() -> None:
+    """Print a short manual for coding agents, to be saved as a SKILL.md."""
+    click.echo((resources.files("evalbook.cli") / "SKILL.md").read_bytes(), nl=False)
