@@ -40,7 +40,7 @@ from evalbook.tracing.messages import Turn, messages_apart, turns_of
 from evalbook.tracing.usage import ModelCall, is_replayed, model_calls
 from evalbook.values import decode
 
-_MESSAGE_WIDTH = 600
+_MESSAGE_WIDTH = 1500
 
 
 @click.command()

@@ -50,8 +50,9 @@ def body(comparison: Comparison, compact: bool, depth: Depth | None = "quick") -
         if found := comparison.explain() if compact else explanation.search(comparison, depth):
             yield Section(explanation.view(found, compact))
     elif depth and not compact and comparison.paired:
-        lines = [*explanation.in_brief(comparison), wording.sides_in_brief(comparison)]
-        yield Section([Notes(lines)])
+        yield Section(
+            [Line(wording.sides_in_brief(comparison)), Notes(explanation.in_brief(comparison))]
+        )
 
 
 def matrices(comparison: Comparison) -> list[Table]:
