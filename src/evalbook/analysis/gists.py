@@ -83,10 +83,11 @@ def contrasted(outputs: list[Json], expected: Json, width: int) -> list[str]:
     column = Column(outputs if len(outputs) > 1 else values, width, is_output=True)
     lines = list(map(column, values))
     exact = [json.dumps(described(each), ensure_ascii=False, sort_keys=True) for each in values]
-    shown = []
-    for line, text in zip(lines, exact, strict=True):
-        # Such as 1 and "1", or texts that differ in their spaces.
-        alike = {other for its, other in zip(lines, exact, strict=True) if its == line}
+    cells, shown = list(zip(values, lines, exact, strict=True)), []
+    for value, line, text in cells:
+        # Such as 1 and "1". Beside an object that is spelt out, a text can stay as it is.
+        rivals = (each for each in cells if isinstance(value, dict) or type(each[0]) is not dict)
+        alike = {other for _, its, other in rivals if its == line}
         spelt = words.brief(_from_parting(text, alike, width).replace("  ", "··"), width)
         shown.append(spelt if len(alike) > 1 else line)
     return shown
