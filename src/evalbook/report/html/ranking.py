@@ -123,7 +123,11 @@ def _varied(entries: list[Entry]) -> dict[str, list[Json]]:
 
 
 def _ticks(metric: str, scale: Scale) -> list[Tick]:
-    return scale.ticks(partial(amount, metric)) if metric in (COST, LATENCY) else scale.ticks()
+    """Labels with units are wide, so only every other tick has one."""
+    if metric not in (COST, LATENCY):
+        return scale.ticks()
+    ticks = scale.ticks(partial(amount, metric))
+    return [tick._replace(label="") if at % 2 else tick for at, tick in enumerate(ticks)]
 
 
 def _examples(lineup: Lineup, columns: list[int]) -> list[Example]:
