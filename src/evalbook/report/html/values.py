@@ -183,7 +183,8 @@ def with_attachments(found: Shown, value: Json) -> Shown:
     """Each is shown with the turn or the field that names it."""
     inline: dict[str, Inline] = {}
     without_inline(value, inline)
-    named = {**{str(each): each for each in attachments_in(value)}, **inline}
+    named: dict[str, Attachment | Inline] = {str(each): each for each in attachments_in(value)}
+    named.update(inline)
     if not named:
         return found
     blocks, left = [], dict(named)
