@@ -8,10 +8,11 @@ from servers import served
 from support import run
 
 import evalbook as eb
+from evalbook.analysis.gists import gist
 from evalbook.analysis.labelling import answers_for
 from evalbook.analysis.results import load_results
 from evalbook.report.html.diff import side_by_side, word_diff
-from evalbook.report.html.values import gist, parts_of, shown
+from evalbook.report.html.values import parts_of, shown
 
 
 def marked(value):

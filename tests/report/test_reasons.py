@@ -181,6 +181,16 @@ def test_any_value_has_a_gist(value):
     assert gist(value) and Column([value, value, "other"], 10)(value)
 
 
+def test_an_image_in_a_data_url_is_named():
+    assert re.fullmatch(r"<image/png, \w{8}>", gist("data:image/png;base64," + "A" * 999))
+
+
+def test_an_experiments_report_lists_runs_by_what_tells_them_apart(cli, home):
+    pair()
+    cli("experiments", "show", "new", "--html", "new.html")
+    assert re.findall(r'class="gist">(.*?)<', (home / "new.html").read_text())[:2] == ["1", "3"]
+
+
 def test_a_shortened_value_keeps_its_shape_and_its_ends():
     value = {"context": f"first {CONTEXT} last", "rows": list(range(5000)), "q": "Why?"}
     short = shortened(value)

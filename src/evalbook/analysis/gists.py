@@ -6,6 +6,7 @@ out, short fields come before long ones, and a text starts near where it parts f
 
 import itertools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from rapidfuzz.distance import Prefix
 
 from evalbook import words
+from evalbook.rows.datasets import hash_text
 from evalbook.tracing.messages import turns_of
 from evalbook.values import Json, described, encode
 
@@ -20,6 +22,7 @@ _MOST_ROWS = 100
 _MOST_FIELDS = 200
 _DEEPEST = 3
 _LEAST_ROOM = 60
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
 _REPLYING = ("assistant", "model")
 
 
@@ -117,6 +120,8 @@ def _fields(value: Json, path: str, speakers: tuple[str, ...], depth: int = 0) -
         for key, each in value.items():
             label = f"{path}.{words.name(key)}" if path else words.name(key)
             yield from _fields(each, label, speakers, depth + 1)
+    elif isinstance(value, str) and (media := _DATA_URL.match(value)):
+        yield _Field(path, f"<{media[1]}, {hash_text(value)[:8]}>")
     elif isinstance(value, str) and value.strip():
         yield _Field(path, value)
     else:

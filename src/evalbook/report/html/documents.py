@@ -6,6 +6,7 @@ from evalbook.analysis.changes import Stored
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.display import Reported
 from evalbook.analysis.explanation import EXAMPLES_SHOWN, Explanation
+from evalbook.analysis.gists import Column
 from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
@@ -23,6 +24,7 @@ MAX_BYTES = 4_000_000
 _ATTACHMENT_BYTES = {"report": 15_000_000, "notebook": 1_000_000}
 _MAX_ENTRIES = 200
 _MAX_CASES = 20
+_INPUTS_COMPARED = 20
 _MAX_ERRORS_READ = 1000
 _VALUE_CHARACTERS = 3000
 _NOTEBOOK_ENTRIES = 3
@@ -56,6 +58,9 @@ def experiment_report(stored: Stored, explanation: Explanation) -> str:
         "errors_read": _MAX_ERRORS_READ,
         "limit": _VALUE_CHARACTERS,
     }
+
+    first = experiment.weakest_runs(store, results, _INPUTS_COMPARED)
+    context["asked"] = Column((each.example.input for each in first), 160)
 
     def report(count: int) -> str:
         entries = experiment.weakest_runs(store, results, count)

@@ -51,7 +51,6 @@ def environment(*packages: str) -> Environment:
         "dollars": words.dollars,
         "shown": values.shown,
         "column": Column,
-        "gist": gist,
         "reply": functools.partial(gist, is_output=True),
         "telling": values.telling,
         "figure": values.figure,

@@ -34,7 +34,6 @@ _MAX_FIELDS = 200
 _MAX_OPEN_PARTS = 40
 _LINE_WIDTH = 60
 _MAX_COMPARED = 5000
-_REPLYING = ("assistant", "model")
 
 # A browser runs no script of an SVG that stands in an <img>.
 _IMAGES = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp|svg\+xml)")
@@ -218,18 +217,6 @@ def without_inline(value: Json, found: dict[str, Inline]) -> Json:
         }
     address = _DATA_URL.fullmatch(value) if isinstance(value, str) else None
     return (address and named(address[1], address[2])) or value
-
-
-def gist(value: Json, width: int = 160, *, is_output: bool = False) -> str:
-    """What a value is about, on one line. Of a conversation, the last question or last reply."""
-    parts = parts_of(value)
-    turns = [part for part in parts if part.form == "turn"]
-    if turns:
-        speakers = _REPLYING if is_output else ("user",)
-        return words.brief(([t for t in turns if t.label in speakers] or turns)[-1].text, width)
-    if len(parts) == 1:
-        return words.brief(parts[0].text, width)
-    return words.brief(" · ".join(f"{part.label}: {part.text[:width]}" for part in parts), width)
 
 
 def telling(value: Json, among: Iterable[Json], width: int) -> str:
