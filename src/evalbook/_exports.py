@@ -6,7 +6,7 @@ A break comes only where users gain, with its upgrade step in CHANGELOG.md.
 from evalbook.analysis.agreement import Agreement
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
-from evalbook.analysis.differences import Difference, Verdict
+from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
 from evalbook.analysis.pairwise import Judgement, Pairwise
@@ -105,6 +105,7 @@ __all__ = [
     "GitState",
     "Judgement",
     "Kind",
+    "Labels",
     "Metric",
     "NotFoundError",
     "Pairwise",

@@ -90,6 +90,14 @@ def test_skips_count_against_a_margin_only_beyond_the_baselines():
     assert "more than its" in failure(new, baseline=replayed([1] * 200), margin={"score": 0.03})
 
 
+def test_a_skip_proves_no_margin_where_scores_have_no_ceiling():
+    seconds = [1 + n % 2 for n in range(100)]
+    old = replayed(seconds, SECONDS)
+    assert not failure(replayed(seconds, SECONDS), baseline=old, margin={"score": 0.5})
+    new = replayed([None, *seconds[1:]], SECONDS)
+    assert "unscored runs" in failure(new, baseline=old, margin={"score": 0.5})
+
+
 def test_cheapest_needs_enough_examples():
     def cheapest(count):
         rows = [{"id": n, "input": n, "output": "", "score": 4 + n % 2} for n in range(count)]

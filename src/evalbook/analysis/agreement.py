@@ -189,6 +189,8 @@ class Agreement(Reported):
     tied: int = field(default=0, kw_only=True)
     """Judged runs on which people have no majority. Their answers share the run equally in
     `accuracy` and `kappa`, and are not in `confusion`."""
+    mistakes: list[str] = field(default_factory=list, kw_only=True)
+    """The ids of the runs on which the judge and people's majority differ."""
 
 
 def measure_agreement(
@@ -233,6 +235,8 @@ def agreement_between(
             "labels, or with its scores."
         )
 
+    differs = human.label != judge.label if by_words else ~np.isclose(human_scores, judge.score)
+    mistakes = np.argwhere(both & differs).tolist()
     overall = _with_ties(confusion, judge, people, by_words)
     human_scores = _with_means(human_scores, people, meanings)
     worst = judge.worst_score()
@@ -272,7 +276,17 @@ def agreement_between(
         level=people.level,
         disputed=[run.id for run in people.disputed],
         tied=int(tied.sum()),
+        mistakes=[RunKey(results.record.id, at, earlier + 1).id for at, earlier in mistakes],
     )
+
+
+def peoples_scores(results: Results, metric: str, name: str) -> Floats:
+    """The labels of this name on the metric's scale, with NaN for none."""
+    judge, labels = results.metrics[metric], results.metrics.get(name)
+    if labels is None:
+        return np.full(judge.score.shape, np.nan)
+    meanings, people = _meanings(judge), load_people(results.store, results.record, name)
+    return _with_means(_scores_of(_spelt_as(judge, labels), meanings), people, meanings)
 
 
 def as_judged(people: People, judge: ScoreGrid) -> People:
@@ -349,7 +363,8 @@ def _meanings(judge: ScoreGrid) -> dict[str | None, float]:
     known = judge.scored & ~np.isnan(judge.score)
     pairs = set(zip(judge.label[known].tolist(), judge.score[known].tolist(), strict=True))
     counts = Counter(label for label, _ in pairs)
-    return {label: score for label, score in pairs if counts[label] == 1}
+    seen = {label: score for label, score in pairs if counts[label] == 1}
+    return dict((judge.evaluator.choices or {}).items()) | seen
 
 
 def _scores_of(human: ScoreGrid, meanings: dict[str | None, float]) -> Floats:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from evalbook.analysis.changes import Change, Changes, Stored, moved_pairs
+from evalbook.analysis.corrections import Corrector, LabelNames
 from evalbook.analysis.differences import (
     Difference,
     Measured,
@@ -45,9 +46,11 @@ from evalbook.analysis.steadiness import Attempts
 from evalbook.analysis.stopping import in_turn, largest_cluster, mark_of
 from evalbook.analysis.summary import Unpriced, latency_percentiles, task_usage, unpriced_runs
 from evalbook.analysis.summary_metrics import PairedSummary, SummaryMetric
+from evalbook.arguments import require_count
 from evalbook.errors import NotFoundError, UsageError, suggest
-from evalbook.records import ExperimentStatus, Usage
+from evalbook.records import ExperimentStatus, Run, Usage
 from evalbook.rows.experiments import ExperimentRecord, StopRule
+from evalbook.rows.results import RunKey
 from evalbook.stats.betting import SHARE_OF_ALPHA, sequential_test
 from evalbook.stats.means import PairedTest, is_binary
 from evalbook.store.liveness import status_of
@@ -93,6 +96,7 @@ class _Evidence(NamedTuple):
     pairs: Indices
     summaries: Collection[str]
     """The names of the summary metrics."""
+    labelled: Corrector
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,6 +154,24 @@ class Comparison(Reported):
             return explain(subject)
         raise UsageError("No metric of this comparison scores each example, as a search needs.")
 
+    def to_label(self, n: int = 60, metric: str | None = None) -> list[tuple[Run, Run]]:
+        """The `n` pairs of runs, the baseline's and the candidate's, whose labels would tell most.
+
+        None has equal outputs or is labelled already. Label both runs of each by `add_evaluation`,
+        as `METRIC_human`, and the next comparison allows for them. A failed run needs no label. By
+        default `metric` is one that a model judged, or else the first.
+
+        >>> old, new = (run_experiment([{"input": "a "}], task, [len], progress=False)
+        ...             for task in (str.upper, str.strip))
+        >>> [(before.output, after.output) for before, after in compare(old, new).to_label()]
+        [('A ', 'a')]
+        """
+        require_count("n", n, least=1)
+        return self._evidence.labelled.runs(self._keys_to_label(n, metric))
+
+    def _keys_to_label(self, count: int, metric: str | None) -> list[tuple[RunKey, RunKey]]:
+        return self._evidence.labelled.to_label(metric, self._evidence.pairs, count)
+
     def to_dict(self) -> dict[str, Json]:
         """Every field as strict JSON, with `headline`, `steadiness` and the worst `regressions`."""
         steadiness = {
@@ -186,7 +208,7 @@ class Comparison(Reported):
 
     def _subject(self, metric: str | None = None) -> Subject | None:
         """`None` if no metric is named, and none has a score for each example."""
-        baseline, candidate, pairing, scores, pairs, summaries = self._evidence
+        baseline, candidate, pairing, scores, pairs, summaries, _ = self._evidence
         if metric is None:
             found = {name: each for name, each in self.metrics.items() if name in scores}
             if not found:
@@ -203,7 +225,7 @@ class Comparison(Reported):
         return Subject(metric, paired.direction, sides, pairs, clusters, alpha, metric in summaries)
 
     def _changes(self, metric: str, *, improved: bool) -> Changes:
-        baseline, candidate, pairing, _, pairs, _ = self._evidence
+        baseline, candidate, pairing, _, pairs, *_ = self._evidence
         scores = self._scores(metric)
         moved = moved_pairs(scores, pairs, improved=improved)
         return Changes(baseline, candidate, pairing, scores, moved)
@@ -233,6 +255,7 @@ def compare_results(
     summaries: Mapping[str, SummaryMetric] | None = None,
     alpha: float = 0.05,
     order: Sequence[int] | None = None,
+    labels: LabelNames = None,
 ) -> Comparison:
     """`order` is the shuffle of the candidate's ordinals, if its stop rule ended it."""
     rule = candidate.record.stop_rule if order is not None else None
@@ -250,6 +273,10 @@ def compare_results(
     }
     slices = _slices_run(pairing, pairs)
     judged = _Judge(scores, totals, pairing, alpha, rule).all(pairs, slices)
+    corrector = Corrector((baseline, candidate), pairing, scores, labels, stopped_early=bool(rule))
+    for key, members in [(None, pairs), *slices.items()]:
+        tests = len(judged[key]) * (1 if key is None else len(slices))
+        judged[key] = corrector.corrected(judged[key], members, alpha, alpha / 2 / max(1, tests))
     scores |= {name: each.scores for name, each in totals.items() if each.scores}
     stored = [Stored(side.store, side.record) for side in (baseline, candidate)]
 
@@ -260,7 +287,7 @@ def compare_results(
         if not (old.finished and new.finished and pairs.size):
             verdict = "incomplete"
         count, early = pairs.size, bool(rule)
-        evidence = _Evidence(stored[0], stored[1], pairing, scores, pairs, list(totals))
+        evidence = _Evidence(stored[0], stored[1], pairing, scores, pairs, list(totals), corrector)
         return Comparison(
             verdict, old, new, judged[name], None, {}, count, 0, alpha, early, [], count, evidence
         )
@@ -281,6 +308,7 @@ def compare_results(
             *(doubt.message for doubt in doubts),
             *replay_warnings(baseline, candidate, pairing, scores),
             *_warnings(baseline, candidate, sources),
+            *corrector.warnings(),
             *_left_out(baseline, candidate, [*names, *totals]),
         ],
         pairable=len(pairing.candidate),

@@ -37,6 +37,26 @@ _UNSCORED_LEVEL = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
+class Labels:
+    """What people's labels say of a metric's difference."""
+
+    name: str
+    n: int
+    """The labelled pairs of different outputs or, unless `is_paired`, each side's fewest labels."""
+    difference: float
+    """An estimate of what people would find on all examples."""
+    interval: Interval
+    p_value: float
+    verdict: Verdict
+    decides: bool
+    """Whether they are enough. The metric's own `verdict` then follows them."""
+    evaluators_verdict: Verdict
+    is_paired: bool
+    more_needed: int | None
+    """How many more pairs it takes for them to decide, or about how many to tell."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Difference:
     """How one metric moved, over the `n` examples that have a score on both sides."""
 
@@ -73,6 +93,8 @@ class Difference:
     """Why the scores are no fair sample."""
     where_both_succeeded: "Difference | None" = None
     """Set when a task failed in the baseline alone, which may hide a loss."""
+    labels: Labels | None = None
+    """Set when people have labelled runs of both sides."""
     confusion: Moves | None = field(default=None, compare=False, repr=False)
     """For a `classification`: by expected class and answer, the two sides' counts of runs."""
 
@@ -130,6 +152,9 @@ def possible_loss(
     if not both.any() or not (span := scores.span):
         return None
     if not scores.has_range and least_p(int(both.sum())) > alpha:  # So few show no range.
+        return None
+    skips = np.nansum((scores.candidate.unscored - scores.baseline.unscored)[pairs])
+    if scores.is_skewed and skips > 0:  # With no ceiling, the worst that was seen is no bound.
         return None
     gains = scores.sign * differences(old[both], new[both])
     span = max(span, -float(gains.min()))
@@ -236,6 +261,8 @@ def hidden_loss(found: Difference) -> Difference | None:
     hidden, p_value = found.where_both_succeeded, found.adjusted_p_value
     is_plain = p_value is not None and p_value <= (found.level or 0)
     is_plain = is_plain and gain(found, found.difference or 0) < 0
+    if found.labels and found.labels.decides:
+        is_plain = found.labels.verdict == "worse"
     return hidden if hidden and hidden.verdict == "worse" and not is_plain else None
 
 

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from evalbook.analysis.comparison import Comparison
+from evalbook.analysis.corrections import LabelNames, is_correctable, labels_name
 from evalbook.analysis.differences import Difference, Gap, gain, hidden_loss
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt
+from evalbook.analysis.groups import Outlines, own_clusters
+from evalbook.analysis.labelled import LabelledRuns, Level, corrected_level
 from evalbook.analysis.results import (
     COST,
     FIRST_OUTPUT,
@@ -44,6 +47,7 @@ class Limits:
     margin: Mapping[str, float]
     max_errors: int
     strict: bool
+    labels: LabelNames = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +90,10 @@ def examine(results: Results, limits: Limits, comparison: Comparison | None) -> 
     conditions = [_finished(results, stopped_early), _errors(results, limits), _scored(results)]
     if not stopped_early:
         conditions += _unscored(results)
-    conditions += (_limit(results, *each, "minimum") for each in limits.minimum.items())
-    conditions += (_limit(results, *each, "maximum") for each in limits.maximum.items())
+    for kind, limited in (("minimum", limits.minimum), ("maximum", limits.maximum)):
+        for name, limit in limited.items():
+            level = _by_people(results, name, limits.labels, comparison)
+            conditions.append(_limit(results, name, limit, kind, level))
     if comparison:
         for name, margin in limits.margin.items():
             _require_reachable(name, margin, _range_of(name, results, comparison))
@@ -179,15 +185,35 @@ def _unscored(results: Results) -> Iterator[Condition]:
             yield _sound(f"{name} scored every run", False, message)
 
 
-def _limit(results: Results, name: str, limit: float, kind: str) -> Condition:
+def _by_people(
+    results: Results, metric: str, names: LabelNames, comparison: Comparison | None
+) -> Level | None:
+    name = labels_name(metric, names)
+    if name is None or name not in results.metrics or not is_correctable(results, metric):
+        return None
+    side = LabelledRuns.load(results, metric, name, results.metrics[metric].worst_score())
+    pairs = comparison._evidence.labelled.labelled_pairs(metric) if comparison else None
+    clusters = own_clusters(Outlines(results.store, results.record))
+    return corrected_level(side, clusters, comparison.alpha if comparison else 0.05, pairs)
+
+
+def _limit(results: Results, name: str, limit: float, kind: str, level: Level | None) -> Condition:
     title = f"{name} {'>=' if kind == 'minimum' else '<='} {limit:g}"
     value, basis = _value(results, name)
     if results.record.stop_reason == "verdict":
         value, basis = None, "an early stop leaves a biased mean. Resume the experiment"
     if value is None:
         return _sound(title, False, f"{name!r} is unknown, so its {kind} is not met: {basis}.")
-    within = value >= limit if kind == "minimum" else value <= limit
-    passed = within or math.isclose(value, limit, rel_tol=1e-12)
+
+    def meets(mean: float) -> bool:
+        within = mean >= limit if kind == "minimum" else mean <= limit
+        return within or math.isclose(mean, limit, rel_tol=1e-12)
+
+    if level and not meets(value) and level.interval[0] <= value <= level.interval[1]:
+        basis += f", and people's {level.n:,} labels do not rule that out"
+    elif level:
+        value, basis = level.mean, f"by people's labels on {level.n:,} runs; it scored {value:.4g}"
+    passed = meets(value)
     relation = "which meets" if passed else "below" if kind == "minimum" else "above"
     shown = f"{value:.4g}" if passed or float(f"{value:.4g}") != limit else repr(value)
     return Condition(
@@ -267,7 +293,7 @@ def _metric(name: str, found: Difference, margin: float | None) -> Condition:
         return Condition(title, False, f"{name!r} is worse than the baseline: {_move(found)}.")
     if found.gap:
         return _sound(title, False, f"{name!r} cannot be compared: {GAPS[found.gap]}.")
-    if margin is None and found.too_few_clusters:
+    if margin is None and found.too_few_clusters and found.verdict != "better":
         message = f"{name!r} fell, and {too_few_clusters(found)}: {_move(found)}."
         return _sound(title, False, message)
     if margin is None:
@@ -275,8 +301,9 @@ def _metric(name: str, found: Difference, margin: float | None) -> Condition:
         return Condition(title, True, f"{name!r} is {state} than the baseline: {_move(found)}.")
     if (loss := largest_loss(found)) is None:
         message = (
-            f"{name!r} has too few examples, or too few different scores, to show how far it "
-            "could fall. For a margin, declare its range: as_evaluator(..., bounds=(low, high))."
+            f"{name!r} has too few examples, too few different scores, or too many unscored runs "
+            "to show how far it could fall. For a margin, declare its range: "
+            "as_evaluator(..., bounds=(low, high))."
         )
         return _sound(title, False, message)
     relation = "within" if loss <= margin else "more than"
@@ -303,6 +330,8 @@ def largest_loss(found: Difference) -> float | None:
 
 
 def _loss(found: Difference) -> float:
+    if found.labels and found.labels.verdict == "worse" and found.labels.decides:
+        return -gain(found, found.labels.difference)
     views = filter(None, (found, found.where_both_succeeded))
     return max(-gain(each, each.difference or 0) for each in views)
 
@@ -316,6 +345,12 @@ def _move(found: Difference) -> str:
     where = ""
     if hidden := hidden_loss(found):
         found, where = hidden, " where both sides' tasks succeeded"
+    if (labels := found.labels) and labels.decides:
+        low, high = labels.interval
+        return (
+            f"by people's labels, a change of {labels.difference:+.3g} [{low:+.3g}, {high:+.3g}]"
+            f"{where}, and by its own scores {found.difference:+.3g}"
+        )
     interval = " [{:+.3g}, {:+.3g}]".format(*found.interval) if found.interval else ""
     most = f", of which {found.regressed:,} got worse" if found.method == SIGNED_RANKS else ""
     return (

@@ -1,5 +1,6 @@
 """An experiment's metrics as grids, with a row for each example and a column a repetition."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from evalbook.analysis.steadiness import Attempts
 from evalbook.errors import UsageError, suggest
-from evalbook.records import Usage
+from evalbook.records import Run, Usage
 from evalbook.rows.clock import SECOND
 from evalbook.rows.experiments import BUILT_IN_METRICS, Code, EvaluatorRecord, ExperimentRecord
 from evalbook.rows.results import MetricOutline, RunColumns, ScoreColumns, UsageColumns
@@ -125,6 +126,8 @@ class Results:
     evaluator_usage: Usage
     store: Store
     outlines: Sequence[MetricOutline] = ()
+    handle_on: Callable[[Run], Run] = copy.copy
+    """Lets a run stand for its stored self, as the caller's own runs do."""
     reference: str | None = None
     """The file that it was read from, for a command that is suggested."""
 

@@ -1,16 +1,18 @@
 """Comparing experiments, and gating on them."""
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from evalbook.analysis.comparison import Comparison, compare_results, stop_rule_between
+from evalbook.analysis.corrections import LabelNames, require_label_names
 from evalbook.analysis.gate import Checked, Limits, examine
 from evalbook.analysis.groups import Cluster, Key, Outlines
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.results import Results, default_metrics, load_results, require_metrics
-from evalbook.api.client import ClientLike
+from evalbook.api.client import ClientLike, remembering
 from evalbook.api.finding import (
     ExperimentLike,
     Found,
@@ -37,6 +39,7 @@ def compare(
     cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
+    labels: LabelNames = None,
     client: ClientLike = None,
 ) -> Comparison:
     """Say whether the candidate is better or worse than the baseline, or that it cannot be told.
@@ -52,6 +55,8 @@ def compare(
         alpha: How often equally good systems may be called better or worse.
         summary_evaluators: Their results are metrics too, worked out from the stored outputs.
             A stored `classification` needs only to be named in `metrics`.
+        labels: For a metric, the name of people's labels that correct it. By default those are
+            `METRIC_human`, and `False` ignores them.
         client: The store, if not the default.
 
     >>> def correct(output, expected):
@@ -71,6 +76,7 @@ def compare(
         cluster=cluster,
         alpha=alpha,
         summary_evaluators=summary_evaluators,
+        labels=labels,
     )
 
 
@@ -87,6 +93,7 @@ def check(
     cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
+    labels: LabelNames = None,
     strict: bool = True,
     client: ClientLike = None,
 ) -> Comparison | None:
@@ -109,6 +116,8 @@ def check(
         alpha: How often equally good systems may be called better or worse.
         summary_evaluators: Their results are metrics too, worked out from the stored outputs.
             A stored `classification` needs only to be named in `metrics`.
+        labels: For a metric, the name of people's labels that correct it. By default those are
+            `METRIC_human`, and `False` ignores them.
         strict: Fail when the sides are not like for like, or a limit rests on few scores.
             `False` only warns of that.
         client: The store, if not the default.
@@ -153,6 +162,7 @@ def run_check(
         margin=_read_limits("margin", margin),
         max_errors=max_errors,
         strict=strict,
+        labels=options["labels"],
     )
     if any(each < 0 for each in limits.margin.values()):
         raise UsageError("A margin is the size of the loss to allow, so it cannot be negative.")
@@ -178,7 +188,9 @@ def run_check(
         require_metrics(
             name, (each for each in limited if each not in results.record.totals), results
         )
-    if baseline is not None:
+    if baseline is None:
+        require_label_names(limits.labels, loaded)
+    else:
         options |= {"summary_evaluators": summary_evaluators, "margins": limits.margin}
         comparison = compare_loaded(_loaded(found[0]), loaded, **options)
     return examine(results, limits, comparison)
@@ -194,10 +206,12 @@ def compare_loaded(
     cluster: Cluster = None,
     alpha: float = 0.05,
     summary_evaluators: Evaluators = None,
+    labels: LabelNames = None,
     margins: Iterable[str] = (),
 ) -> Comparison:
     """A metric with a margin is compared too."""
     require_alpha(alpha)
+    require_label_names(labels, baseline, candidate)
     names = None if metrics is None else _read_names(metrics)
     summaries = summary_metrics(
         [baseline, candidate], summary_evaluators, [*(names or ()), *margins]
@@ -220,11 +234,13 @@ def compare_loaded(
         summaries=summaries,
         alpha=float(alpha),
         order=order,
+        labels=labels,
     )
 
 
 def _loaded(found: Found) -> Results:
-    return replace(load_results(*found.stored), reference=found.file)
+    handle_on = functools.partial(remembering, found.client)
+    return replace(load_results(*found.stored), handle_on=handle_on, reference=found.file)
 
 
 def _read_names(metrics: object) -> list[str]:

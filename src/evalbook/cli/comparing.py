@@ -14,6 +14,7 @@ from evalbook.api import comparing, ranking
 from evalbook.cli.common import (
     Command,
     Output,
+    assignments,
     client_option,
     emit,
     options,
@@ -62,14 +63,30 @@ def key_option(name: str, help: str) -> Callable[[Command], Command]:
     return click.option(name, metavar="KEY", callback=_key, help=f"{help} {kinds}")
 
 
-def _no_cluster(context: click.Context, option: click.Parameter, given: bool) -> None:
-    context.meta["no_cluster"] = given
+def _switching_off(name: str, help: str) -> Callable[[Command], Command]:
+    """`--no-NAME`, which the callback of `--NAME` asks for with `_is_off`."""
+
+    def note(context: click.Context, option: click.Parameter, given: bool) -> None:
+        context.meta[f"no_{name}"] = given
+
+    flag = f"--no-{name}"
+    return click.option(
+        flag, is_flag=True, is_eager=True, expose_value=False, callback=note, help=help
+    )
+
+
+def _is_off(context: click.Context, option: click.Parameter, given: object) -> bool:
+    if (is_off := bool(context.meta[f"no_{option.name}"])) and given:
+        raise click.UsageError(f"Choose --{option.name} or --no-{option.name}, not both.")
+    return is_off
 
 
 def _cluster(context: click.Context, option: click.Parameter, given: str | None) -> Any:
-    if given and context.meta["no_cluster"]:
-        raise click.UsageError("Choose --cluster or --no-cluster, not both.")
-    return False if context.meta["no_cluster"] else _key(context, option, given)
+    return False if _is_off(context, option, given) else _key(context, option, given)
+
+
+def _labels(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    return False if _is_off(context, option, given) else assignments(given) or None
 
 
 cluster_option = options(
@@ -79,14 +96,7 @@ cluster_option = options(
         callback=_cluster,
         help="What groups related examples, named as for --by. [default: what was declared]",
     ),
-    click.option(
-        "--no-cluster",
-        is_flag=True,
-        is_eager=True,
-        expose_value=False,
-        callback=_no_cluster,
-        help="Take every example as independent, even copies.",
-    ),
+    _switching_off("cluster", "Take every example as independent, even copies."),
 )
 summary_option = click.option(
     "--summary-evaluator",
@@ -112,6 +122,14 @@ _comparison_options = options(
     summary_option,
     key_option("--by", "Also judge each slice."),
     cluster_option,
+    click.option(
+        "--labels",
+        multiple=True,
+        metavar="METRIC=NAME",
+        callback=_labels,
+        help="People's labels that correct a metric. May repeat. [default: METRIC_human]",
+    ),
+    _switching_off("labels", "Ignore people's labels."),
     click.option("--alpha", default=0.05, show_default=True, help="The rate of false verdicts."),
     output_options,
     client_option,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from evalbook import words
 from evalbook.analysis.changes import Change
@@ -12,6 +13,7 @@ from evalbook.analysis.gists import Column, contrasted
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
 from evalbook.records import Usage
+from evalbook.report import labels
 from evalbook.report.blocks import Table, Toned
 from evalbook.rows.results import RunKey
 from evalbook.stats.means import MCNEMAR, SIGNED_RANKS
@@ -32,6 +34,13 @@ def reason(comparison: Comparison) -> str:
     old, new = side_names(comparison)
     if comparison.verdict == "incomplete":
         return f"{new} cannot be judged against {old}, because {_gap(comparison)}."
+    grounds = [
+        labels.ground(name, found, partial(change, name))
+        for name, found in comparison.metrics.items()
+        if labels.deciding(found) and found.verdict == comparison.verdict and not hidden_loss(found)
+    ]
+    if grounds:
+        return f"for {new} against {old}, {'; '.join(grounds[:_MAX_NAMED])}."
     examples = words.count(comparison.paired, "example")
     if comparison.verdict == "inconclusive":
         if not any(e.improved or e.regressed or e.difference for e in comparison.metrics.values()):
@@ -104,6 +113,10 @@ def notes(comparison: Comparison) -> list[str]:
     for name, found in comparison.metrics.items() if comparison.paired else ():
         lines += (f"On {words.name(name)}, {note}." for note in metric_notes(name, found))
     lines += _steadiness(comparison)
+    if comparison.paired and (
+        judged := comparison._evidence.labelled.unchecked(comparison.metrics)
+    ):
+        lines.append(labels.unchecked(judged))
     if (hidden := len(_slice_differences(comparison)) - MAX_SLICE_ROWS) > 0:
         lines.append(f"Not shown: {words.count(hidden, 'more row')} of slices. The worst are.")
     return lines
@@ -133,7 +146,8 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
             "the baseline's failures hide a loss: where both sides succeeded, the change is "
             f"{change(name, hidden.difference)} {_interval(name, hidden)}"
         )
-    if found.verdict == "inconclusive":
+    yield from labels.notes(found)
+    if found.verdict == "inconclusive" and not labels.deciding(found):
         yield from _reach(name, found)
     if found.method == SWAP_TEST and found.interval and found.units < _FEW_EXAMPLES:
         unit = "examples" if found.units == found.n else "clusters"
@@ -149,13 +163,18 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
 
 
 def metric_table(comparison: Comparison) -> Table:
-    rows = [row(*each) for each in comparison.metrics.items()]
+    found = comparison.metrics.items()
+    rows = [row(name, each) for name, whole in found for each in labels.readings(whole)]
     return Table(_headings(comparison), rows, lesser=_LESSER_COLUMNS)
 
 
 def slice_table(comparison: Comparison) -> Table:
     shown = worst_slices(comparison)
-    rows = [(words.name(value), *row(name, found)) for value, name, found in shown]
+    rows = [
+        (words.name(value), *row(name, each))
+        for value, name, found in shown
+        for each in labels.readings(found)
+    ]
     headings = f"by {words.name(comparison.by)}", *_headings(comparison)
     return Table(headings, rows, lesser=_LESSER_COLUMNS)
 
@@ -280,6 +299,8 @@ def _move(name: str, found: Difference) -> str:
     if hidden := hidden_loss(found):
         found, where = hidden, " on the tasks that both completed"
     subject = "the share of tasks that succeed" if name == SUCCEEDED else words.name(name)
+    if (people := labels.deciding(found)) and people.verdict == found.verdict:
+        return f"{subject} changed by {change(name, people.difference)} in people's eyes{where}"
     if found.verdict == "worse" and gain(found, found.difference or 0) >= 0:
         return f"{subject} rose on {found.regressed:,} of them{where}"
     verb = "rose" if (found.difference or 0) > 0 else "fell"
@@ -349,7 +370,7 @@ def row(name: str, found: Difference) -> tuple[str, ...]:
     too_few = found.verdict == "inconclusive" and found.too_small
     verdict = "too few to tell" if too_few and found.improved + found.regressed else found.verdict
     return (
-        words.directed(name, found.direction),
+        words.directed(name, found.direction) + (", by people" if is_by_people(found) else ""),
         Toned(verdict, found.verdict),
         amount(name, found.baseline),
         amount(name, found.candidate),
@@ -363,7 +384,11 @@ def row(name: str, found: Difference) -> tuple[str, ...]:
 
 def is_by_example(found: Difference) -> bool:
     """Whether examples can be said to have won or lost."""
-    return found.method != SWAP_TEST or found.confusion is not None
+    return found.method not in (SWAP_TEST, labels.BY_PEOPLE) or found.confusion is not None
+
+
+def is_by_people(found: Difference) -> bool:
+    return found.method == labels.BY_PEOPLE
 
 
 def _slice_differences(comparison: Comparison) -> list[tuple[SliceName | None, str, Difference]]:

@@ -37,6 +37,8 @@ ROUTES: dict[str, str | None] = {
     "GET /runs/{run_id}": VIEWER,
     "GET /attachments/{digest}": VIEWER,
     "GET /compare": VIEWER,
+    "GET /compare/labels": VIEWER,
+    "POST /compare/labels": LABELLER,
     "GET /rank": VIEWER,
     "GET /findings": VIEWER,
     "POST /findings": EDITOR,

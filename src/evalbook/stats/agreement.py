@@ -116,7 +116,7 @@ def corrected_mean(
     not vary, since they then say nothing of their own spread.
     """
     judged = ~np.isnan(judge)
-    labelled, strata = judged & ~np.isnan(human), _strata(judge)
+    labelled, strata = judged & ~np.isnan(human), score_strata(judge)
     sizes = np.bincount(strata[judged])
     counts = np.bincount(strata[labelled], minlength=sizes.size)
     unseen = float(sizes[counts == 0].sum() / sizes.sum())
@@ -144,7 +144,7 @@ def corrected_mean(
     return mean, (mean - reach, mean + reach)
 
 
-def _strata(judge: Values) -> NDArray[np.intp]:
+def score_strata(judge: Values) -> NDArray[np.intp]:
     """A number for each of the judge's scores or, if it gives many, for each range of them."""
     given = np.unique(known := judge[~np.isnan(judge)])
     if given.size > _MOST_STRATA:

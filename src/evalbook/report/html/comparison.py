@@ -14,6 +14,7 @@ from evalbook.report.comparison import matrices
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.html.diff import side_by_side
 from evalbook.report.html.values import Shown, shown
+from evalbook.report.labels import readings
 from evalbook.rows.datasets import hash_value
 from evalbook.rows.results import RunKey
 from evalbook.store.paging import run_pages
@@ -95,6 +96,7 @@ def overview(comparison: Comparison) -> dict[str, Any]:
         "comparison": comparison,
         "reason": wording.reason(comparison),
         "slice_key": slice_key,
+        "is_by_people": wording.is_by_people,
         "headings": [each.removeprefix(">") for each in wording.metric_table(comparison).headings],
         "forests": _forests(comparison) if comparison.paired else [],
         "settings": wording.settings(comparison),
@@ -185,8 +187,9 @@ def _repetitions(
 def _forests(comparison: Comparison) -> list[Forest]:
     whole = [(None, name, found) for name, found in comparison.metrics.items()]
     rows = [
-        Row(Place(name, part), found, wording.row(name, found))
+        Row(Place(name, part), each, wording.row(name, each))
         for part, name, found in [*whole, *wording.worst_slices(comparison)]
+        for each in readings(found)
     ]
     return [_forest([row for row in rows if row.place.metric == name]) for _, name, _ in whole]
 

@@ -12,6 +12,7 @@ from evalbook.server.pages import (
     findings,
     labelling,
     ranking,
+    rounds,
     sign_in,
     traces,
 )
@@ -34,6 +35,7 @@ def install(app: FastAPI, store: SqlStore) -> None:
         compare,
         findings,
         ranking,
+        rounds,
         labelling,
         sign_in,
         traces,

@@ -7,6 +7,7 @@ from evalbook.api.datasets import dataset_row
 from evalbook.errors import UsageError
 from evalbook.evaluators.summaries import stored_classifications
 from evalbook.report.html.comparison import Place, listing, overview, slice_key, worst_places
+from evalbook.rows.experiments import ExperimentRecord
 from evalbook.server.pages.findings import findings_section
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 
@@ -18,14 +19,7 @@ router = new_router()
 
 @router.get("/compare")
 def compare(visit: Visiting) -> Response:
-    names = visit.text("baseline"), visit.text("candidate")
-    if names[0] is None or names[1] is None:
-        raise UsageError(
-            "A comparison takes two experiments. Pick them on a dataset's page, or give their ids "
-            "or names, as in /compare?baseline=old&candidate=new."
-        )
-    candidate = visit.experiment(names[1])
-    baseline = visit.experiment(names[0], candidate)
+    baseline, candidate = read_sides(visit)
     summaries = stored_classifications([baseline, candidate])
     summary = visit.choice("summary", summaries)
     comparison = visit.cache.comparison(baseline, candidate, visit.text("by"), summary)
@@ -49,6 +43,17 @@ def compare(visit: Visiting) -> Response:
         limit=_VALUE_CHARACTERS,
         pager=pager.of(sum(each.total for each in lists)),
     )
+
+
+def read_sides(visit: Visit) -> tuple[ExperimentRecord, ExperimentRecord]:
+    names = visit.text("baseline"), visit.text("candidate")
+    if names[0] is None or names[1] is None:
+        raise UsageError(
+            "A comparison takes two experiments. Pick them on a dataset's page, or give their ids "
+            "or names, as in /compare?baseline=old&candidate=new."
+        )
+    candidate = visit.experiment(names[1])
+    return visit.experiment(names[0], candidate), candidate
 
 
 def _read_place(visit: Visit, comparison: Comparison) -> Place | None:

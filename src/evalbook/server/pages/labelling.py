@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 from fastapi import Response
 
-from evalbook.analysis.agreement import People, agreement_between, as_judged, load_people
+from evalbook.analysis.agreement import Agreement, People, agreement_between, as_judged, load_people
 from evalbook.analysis.labelling import Answers, Choice, Sample, next_open
 from evalbook.analysis.results import Flags, Results, ScoreGrid
 from evalbook.api.labels import add_evaluation, read_annotator
@@ -29,6 +29,7 @@ _END = "end"
 _NAME_COOKIE = "evalbook_annotator"
 _NAME_SECONDS = 365 * 24 * 3600
 _DISPUTES_PER_PAGE = 50
+_MISTAKES_SHOWN = 100
 
 router = new_router()
 
@@ -77,7 +78,7 @@ class Task:
             return self.sample.order.size + 1
         if (key := RunKey.parse(run or "")) is None:
             return None
-        places = np.flatnonzero(self.sample.order == _cell(self.record, key))
+        places = np.flatnonzero(self.sample.order == cell_of(self.record, key))
         return int(places[0]) + 1 if places.size else None
 
     def answered_by(self, people: People) -> Flags:
@@ -93,7 +94,7 @@ class Task:
 
 @router.get("/experiments/{reference}/labels")
 def labels(visit: Visiting, reference: str) -> Response:
-    task, annotator = _read_task(visit, reference), _annotator(visit)
+    task, annotator = _read_task(visit, reference), annotator_of(visit)
     record, order = task.record, task.sample.order
     # Even a total over other runs could give away what somebody said of the next one.
     people = _people(visit, task).on_runs_of(annotator)
@@ -103,7 +104,7 @@ def labels(visit: Visiting, reference: str) -> Response:
     at = min(task.place_of(visit.text("run")) or visit.position("at") or first_open, order.size + 1)
     found = entries(visit.store, record, runs_at(visit.store, record, order[at - 1 : at].tolist()))
     entry = found[0] if found else None
-    others = _labels_on(visit, task, entry.run.key) if entry else {}
+    others = labels_on(visit, task, entry.run.key) if entry else {}
     given = others.pop(annotator, None)
     # What is to stay hidden is not even sent to the template.
     return show_experiment(
@@ -132,7 +133,11 @@ def everyones_labels(visit: Visiting, reference: str) -> Response:
     record, people = task.record, _people(visit, task)
     disputed = people.disputed
     pager = visit.pager(_DISPUTES_PER_PAGE).of(len(disputed))
-    cells = [_cell(record, run) for run in disputed[pager.start :][: pager.size]]
+    cells = [cell_of(record, run) for run in disputed[pager.start :][: pager.size]]
+    judged = _against_judge(task, people)
+    agreement = judged["agreement"]
+    wrong = agreement.mistakes[:_MISTAKES_SHOWN] if isinstance(agreement, Agreement) else []
+    mistaken = [cell_of(record, key) for key in map(RunKey.parse, wrong) if key]
     return show_experiment(
         visit,
         "people",
@@ -141,8 +146,9 @@ def everyones_labels(visit: Visiting, reference: str) -> Response:
         people=people,
         counts=Counter(each.annotator for each in people.answers),
         entries=entries(visit.store, record, runs_at(visit.store, record, cells)),
+        mistakes=entries(visit.store, record, runs_at(visit.store, record, mistaken)),
         pager=pager,
-        **_against_judge(task, people),
+        **judged,
     )
 
 
@@ -152,9 +158,8 @@ def store_label(visit: Visiting, reference: str, form: Submitted) -> Response:
     task, key = _read_task(visit, reference), RunKey.parse(form["run"])
     if key is None or key.experiment_id != task.record.id:
         raise UsageError(f"{form['run']!r} is no run of {task.record.name!r}.")
-    annotator = _read_name(form) if "annotator" in form.typed else _annotator(visit)
-    annotator = annotator or caller().name
-    own = _labels_on(visit, task, key).get(annotator)
+    annotator = annotator_in(visit, form)
+    own = labels_on(visit, task, key).get(annotator)
     old = EvaluationResult(own.score, own.label, own.explanation) if own else EvaluationResult()
     at = task.place_of(key.id) or 0
     if form["withdraw"]:
@@ -165,20 +170,25 @@ def store_label(visit: Visiting, reference: str, form: Submitted) -> Response:
         following, said = own_page(form["leave_for"]), "Saved."
     else:
         with about("value"):
-            answer = _read_answer(task, form["choice"], form["value"])
+            answer = read_answer(task, form["choice"], form["value"])
         new, said = EvaluationResult(*answer, _read_note(form, old)), "Saved the label."
         following = task.address(_place_after(visit, task, annotator, at))
     if new != old:
         client = visit.request.app.state.client
         add_evaluation(key.id, task.name, new, annotator=annotator, client=client)
-    return _remembering(annotator, form.saved(following, said))
+    return remembering(annotator, form.saved(following, said))
 
 
 @router.post("/annotator")
 def set_annotator(form: Submitted) -> Response:
     name = _read_name(form)
     said = f"You are labelling as {name}." if name else "You are labelling without a name."
-    return _remembering(name, form.saved(own_page(form["back"]), said))
+    return remembering(name, form.saved(own_page(form["back"]), said))
+
+
+def annotator_in(visit: Visit, form: Submission) -> str | None:
+    given = _read_name(form) if "annotator" in form.typed else annotator_of(visit)
+    return given or caller().name
 
 
 def _read_name(form: Submission) -> str | None:
@@ -186,7 +196,7 @@ def _read_name(form: Submission) -> str | None:
         return read_annotator(form["annotator"]) if form["annotator"].strip() else None
 
 
-def _remembering(name: str | None, response: Response) -> Response:
+def remembering(name: str | None, response: Response) -> Response:
     """Without a named key, the browser remembers who labels in it."""
     if caller().name is None:
         response.set_cookie(_NAME_COOKIE, quote(name or "", safe=""), _NAME_SECONDS, httponly=True)
@@ -208,11 +218,11 @@ def _place_after(visit: Visit, task: Task, annotator: str | None, at: int) -> in
     return next_open(done, at)
 
 
-def _cell(record: ExperimentRecord, run: RunKey) -> int:
+def cell_of(record: ExperimentRecord, run: RunKey) -> int:
     return run.ordinal * record.repetitions + run.repetition - 1
 
 
-def _annotator(visit: Visit) -> str | None:
+def annotator_of(visit: Visit) -> str | None:
     return caller().name or unquote(visit.request.cookies.get(_NAME_COOKIE, "")) or None
 
 
@@ -231,15 +241,17 @@ def _against_judge(task: Task, people: People) -> dict[str, object]:
     return {"agreement": agreement, "obstacle": obstacle}
 
 
+def judges_of(results: Results) -> list[str]:
+    """The metrics that people can check, a model's first."""
+    grids = results.metrics
+    names = (name for name, grid in grids.items() if not grid.by_people and grid.scored.any())
+    return sorted(names, key=lambda name: grids[name].evaluator.kind != "LLM")
+
+
 def _read_task(visit: Visit, reference: str) -> Task:
     record = visit.experiment(reference)
     results = visit.cache.verdicts(record)
-    grids = {
-        name: grid
-        for name, grid in results.metrics.items()
-        if not grid.by_people and grid.scored.any()
-    }
-    judges = sorted(grids, key=lambda name: grids[name].evaluator.kind != "LLM")
+    judges = judges_of(results)
     judge = visit.choice("judge", judges)
     if judge is None and not visit.choice("name", [_WITHOUT_JUDGE]):
         judge = _default_judge(visit, record, judges)
@@ -257,13 +269,13 @@ def _default_judge(visit: Visit, record: ExperimentRecord, judges: list[str]) ->
     return next(iter(judges), None)
 
 
-def _labels_on(visit: Visit, task: Task, run: RunKey) -> dict[str | None, EvaluationRow]:
+def labels_on(visit: Visit, task: Task, run: RunKey) -> dict[str | None, EvaluationRow]:
     rows = visit.store.evaluations(run.experiment_id, [run.ordinal], by_person=True)
     wanted = run.repetition, task.name
     return {row.annotator: row for row in rows if (row.repetition, row.name) == wanted}
 
 
-def _read_answer(task: Task, choice: str, value: str) -> Choice:
+def read_answer(task: Task, choice: str, value: str) -> Choice:
     if choice in task.choices:
         return task.choices[choice][1]
     if choice or not value.strip():

@@ -39,7 +39,25 @@ function saveOnLeaving(form) {
   naming?.addEventListener("submit", (event) => leaveFor(naming.elements.back.value, event));
 }
 
-for (const form of document.querySelectorAll("form.answer")) {
+for (const form of document.querySelectorAll("form.answer[method=post]")) {
   saveOnLeaving(form);
   ignoreSecondClicks(form);
 }
+
+// A pair: one key answers for the first output, and the next for the second, which saves both.
+function answerByKeys(form) {
+  const sides = [...form.querySelectorAll("fieldset")].filter((each) => each.querySelector("[type=radio]"));
+  const open = () => sides.find((each) => !each.querySelector(":checked"));
+  document.addEventListener("keydown", (event) => {
+    const isTyping = event.target.matches("input:not([type=radio]), select");
+    if (isTyping || event.ctrlKey || event.metaKey || event.altKey || event.repeat) return;
+    if (event.key === "Backspace") form.querySelectorAll(":checked").forEach((each) => (each.checked = false));
+    const choices = [...(open()?.querySelectorAll("[type=radio]") ?? [])];
+    const choice = choices.find((each) => each.dataset.answer === event.key);
+    if (!choice) return;
+    choice.checked = true;
+    if (!open()) form.requestSubmit();
+  });
+}
+
+document.querySelectorAll("form.pair").forEach(answerByKeys);
