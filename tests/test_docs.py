@@ -33,7 +33,7 @@ MARKED_PAGES = [
 MODULES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
     for path in sorted(ROOT.glob("src/evalbook/**/*.py"))
-    if ">>> " in path.read_text()
+    if re.search(r"^ *>>> ", path.read_text(), re.M)
 ]
 
 RUNNER = r"""
