@@ -4,7 +4,9 @@
 
 NQ301 is by Kamalloo, Dziri, Clarke and Rafiei (arXiv 2305.06984), and by the people who labelled
 its answers. Each line of the file has `systems`, and each of those `output`, `exact_match`, `gpt4`
-and `people`. Labels are revealed in memory, to the code that `compare` and `to_label` use.
+and `people`. It joins OpenQA-eval's outputs, `NQ301_human.tsv` and `NQ301_gpt-4.tsv` by question
+and answer, without case, punctuation or articles, and has null where there is no verdict.
+Labels are revealed in memory, to the code that `compare` and `to_label` use.
 """
 
 import argparse

@@ -39,3 +39,12 @@ def fields(*names, **settings):
         eb.as_evaluator(lambda output, key=name: output[key], name=name, **settings)
         for name in names
     ]
+
+
+def failure(experiment, **options):
+    """The reasons why a check fails, or nothing."""
+    try:
+        eb.check(experiment, **options)
+    except eb.CheckFailed as failed:
+        return " ".join(failed.reasons)
+    return ""

@@ -4,6 +4,7 @@ import json
 import runpy
 
 import pytest
+from scoring import failure
 from support import ROOT, public_data, run
 
 import evalbook as eb
@@ -34,14 +35,6 @@ def label_round(old, new, size):
     pairs = eb.compare(old, new).to_label(size)
     label(each for pair in pairs for each in pair if each.error is None)
     return pairs
-
-
-def failure(experiment, **options):
-    try:
-        eb.check(experiment, **options)
-    except eb.CheckFailed as failed:
-        return " ".join(failed.reasons)
-    return ""
 
 
 def test_a_fooled_judge_fails_the_check_once_a_round_is_labelled(cli):

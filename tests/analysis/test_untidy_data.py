@@ -5,7 +5,7 @@ import math
 import random
 
 import pytest
-from scoring import CRASH, replayed, score
+from scoring import CRASH, failure, replayed, score
 from support import correct, double, numbers, run
 
 import evalbook as eb
@@ -13,15 +13,6 @@ from evalbook.evaluators import classification
 
 GRADED = [eb.as_evaluator(score, bounds=(1, 5))]
 SECONDS = [eb.as_evaluator(score, direction="minimize")]
-
-
-def failure(experiment, **options):
-    """The reasons why a check fails, or nothing."""
-    try:
-        eb.check(experiment, **options)
-    except eb.CheckFailed as failed:
-        return " ".join(failed.reasons)
-    return ""
 
 
 def by_document(size):
