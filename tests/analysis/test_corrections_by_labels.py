@@ -163,6 +163,67 @@ def test_graded_labels_count_and_those_of_another_scale_do_not_decide():
     assert other.metrics["grade"].labels is None and "outside its bounds" in other.warnings[0]
 
 
+def judged(outputs, evaluator=None, **options):
+    """Each output holds the evaluator's result and people's."""
+    evaluator = evaluator or eb.as_evaluator(lambda output: output[0], name="ok")
+    examples = [{"id": n, "input": n} for n in range(len(outputs))]
+    return run(examples, lambda n: outputs[n] or 1 / 0, [evaluator], **options)
+
+
+def label_pairs(old, new, size):
+    for pair in eb.compare(old, new).to_label(size):
+        for each in pair:
+            if each.error is None:
+                eb.add_evaluation(each, "ok_human", each.output[1])
+
+
+def test_a_round_makes_up_for_a_missed_limit_only_beside_its_baseline():
+    old, new = judged([[0, 0]] * 150), judged([[0, 1]] * 30 + [[0, 0]] * 120)
+    label_pairs(old, new, 30)
+    for baseline in (None, old, judged([[0, 2]] * 150)):
+        assert "below its minimum" in failure(new, baseline=baseline, minimum={"ok": 0.9})
+    assert not failure(new, baseline=old, minimum={"ok": 0.1})
+
+
+def test_labels_do_not_decide_between_unequal_repetitions():
+    old, new = judged([[1, 1]] * 40), judged([[0, 1]] * 40, repetitions=2)
+    with pytest.raises(eb.UsageError, match="numbers of repetitions"):
+        eb.compare(old, new).to_label()
+    for each in (*old.runs.values(), *new.runs.values()):
+        eb.add_evaluation(each, "ok_human", 1)
+    found = eb.compare(old, new)
+    assert found.verdict == "worse" and "numbers of repetitions" in found.warnings[0]
+
+
+def test_a_word_means_what_the_judge_meant_on_either_side():
+    worded = eb.as_evaluator(lambda output: (output[0], ["bad", "good"][output[0]]), name="ok")
+    old = judged([[1, "good"]] * 80 + [[0, "bad"]] * 20, worded)
+    new = judged([[1, "Good"]] * 60 + [[1, "Bad"]] * 40, worded)
+    label_pairs(old, new, 100)
+    assert eb.compare(old, new).metrics["ok"].labels.difference == pytest.approx(-0.2)
+    assert "none of its own words" in failure(new, minimum={"ok": 0.95})
+
+
+def test_labels_far_off_the_scale_clear_no_loss():
+    old, new = judged([[0.85, 4]] * 40), judged([[0.35, 5]] * 40)
+    label_pairs(old, new, 30)
+    reasons = failure(new, baseline=old, minimum={"ok": 0.7})
+    assert "worse than the baseline" in reasons and "far outside its scores" in reasons
+
+
+def test_a_round_counts_when_only_one_side_needs_labels():
+    old, new = judged([None] * 40 + [[1, 1]] * 60), judged([[1, 0]] * 40 + [[1, 1]] * 60)
+    label_pairs(old, new, 40)
+    found = eb.compare(old, new).metrics["ok"]
+    assert (found.labels.n, found.labels.difference, found.verdict) == (40, 0, "inconclusive")
+
+
+def test_a_fall_that_only_people_see_in_a_few_clusters_fails_the_check():
+    old, new = judged([[1, 1]] * 100), judged([[1, 0]] * 50 + [[1, 1, "new"]] * 50)
+    label_pairs(old, new, 100)
+    assert "only 4 independent" in failure(new, baseline=old, cluster=lambda e: e.input // 25)
+
+
 def test_agreement_lists_the_judges_mistakes():
     experiment = system(2, apologising=1, count=4)
     label(experiment.runs.values())

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -280,13 +280,17 @@ def agreement_between(
     )
 
 
-def peoples_scores(results: Results, metric: str, name: str) -> Floats:
-    """The labels of this name on the metric's scale, with NaN for none."""
+def peoples_scores(results: Results, metric: str, name: str, others: Sequence[Results]) -> Floats:
+    """The labels on the metric's scale, with NaN for none. `others` teach more of its words."""
     judge, labels = results.metrics[metric], results.metrics.get(name)
     if labels is None:
         return np.full(judge.score.shape, np.nan)
-    meanings, people = _meanings(judge), load_people(results.store, results.record, name)
-    return _with_means(_scores_of(_spelt_as(judge, labels), meanings), people, meanings)
+    meanings: dict[str | None, float] = {}
+    for side in (*others, results):
+        meanings |= _meanings(side.metrics[metric])
+        labels = _spelt_as(side.metrics[metric], labels)
+    people = load_people(results.store, results.record, name)
+    return _with_means(_scores_of(labels, meanings), people, meanings)
 
 
 def as_judged(people: People, judge: ScoreGrid) -> People:

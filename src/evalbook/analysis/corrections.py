@@ -56,7 +56,7 @@ class Corrector:
         self._labelled = {
             metric: self._pairs_of(metric, sides)
             for metric in self._worst
-            if all(labels_name(metric, names) in side.metrics for side in sides)
+            if any(labels_name(metric, names) in side.metrics for side in sides)
         }
         stop = "the candidate stopped early, on the evaluator's scores" if stopped_early else None
         self._obstacles = {
@@ -93,7 +93,7 @@ class Corrector:
 
     def _pairs_of(self, metric: str, sides: Sequence[Results]) -> LabelledPairs:
         name = labels_name(metric, self._names or None) or ""
-        runs = [LabelledRuns.load(each, metric, name, self._worst[metric]) for each in sides]
+        runs = LabelledRuns.load(sides, metric, name, self._worst[metric])
         return LabelledPairs(name, runs, self._pairing)
 
     def to_label(

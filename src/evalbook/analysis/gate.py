@@ -12,7 +12,7 @@ from evalbook.analysis.differences import Difference, Gap, gain, hidden_loss
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.groups import Outlines, own_clusters
-from evalbook.analysis.labelled import LabelledRuns, Level, corrected_level
+from evalbook.analysis.labelled import LabelledRuns, Level, corrected_level, why_unreadable
 from evalbook.analysis.results import (
     COST,
     FIRST_OUTPUT,
@@ -187,21 +187,29 @@ def _unscored(results: Results) -> Iterator[Condition]:
 
 def _by_people(
     results: Results, metric: str, names: LabelNames, comparison: Comparison | None
-) -> Level | None:
+) -> Level | str | None:
+    """Text says why the labels cannot be read."""
     name = labels_name(metric, names)
     if name is None or name not in results.metrics or not is_correctable(results, metric):
         return None
-    side = LabelledRuns.load(results, metric, name, results.metrics[metric].worst_score())
     pairs = comparison._evidence.labelled.labelled_pairs(metric) if comparison else None
+    worst = results.metrics[metric].worst_score()
+    sides = pairs.sides if pairs else LabelledRuns.load([results], metric, name, worst)
+    if why := why_unreadable(name, sides):
+        return f"the labels {name!r} cannot be read, as {why}"
     clusters = own_clusters(Outlines(results.store, results.record))
-    return corrected_level(side, clusters, comparison.alpha if comparison else 0.05, pairs)
+    return corrected_level(sides[-1], clusters, comparison.alpha if comparison else 0.05, pairs)
 
 
-def _limit(results: Results, name: str, limit: float, kind: str, level: Level | None) -> Condition:
+def _limit(
+    results: Results, name: str, limit: float, kind: str, level: Level | str | None
+) -> Condition:
     title = f"{name} {'>=' if kind == 'minimum' else '<='} {limit:g}"
     value, basis = _value(results, name)
     if results.record.stop_reason == "verdict":
         value, basis = None, "an early stop leaves a biased mean. Resume the experiment"
+    if isinstance(level, str):
+        value, basis, level = None, level, None
     if value is None:
         return _sound(title, False, f"{name!r} is unknown, so its {kind} is not met: {basis}.")
 
@@ -211,6 +219,8 @@ def _limit(results: Results, name: str, limit: float, kind: str, level: Level | 
 
     if level and not meets(value) and level.interval[0] <= value <= level.interval[1]:
         basis += f", and people's {level.n:,} labels do not rule that out"
+    elif level and not meets(value) and not level.is_fair:
+        basis += ", and labels make up for that only in pairs with the baseline, or on every run"
     elif level:
         value, basis = level.mean, f"by people's labels on {level.n:,} runs; it scored {value:.4g}"
     passed = meets(value)

@@ -1,6 +1,7 @@
 """Runs, and pairs of runs, of which people have labelled a few: what those say of them all."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from evalbook.analysis.agreement import peoples_scores
 from evalbook.analysis.differences import Difference, Labels, Verdict, gain
 from evalbook.analysis.pairing import Pairing
 from evalbook.analysis.results import Flags, Floats, Indices, Results
+from evalbook.errors import UsageError
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import RunKey
 from evalbook.stats.agreement import score_strata
 from evalbook.stats.means import differences, is_binary
 from evalbook.stats.strata import KNOWN, Estimate, Stratified
-from evalbook.stats.tests import Interval, least_p
+from evalbook.stats.tests import Interval, least_p, sign_test
 from evalbook.store.paging import by_position, run_pages
 from evalbook.store.protocol import RunQuery
 from evalbook.values import canonical, decode
@@ -35,6 +37,8 @@ class Level(NamedTuple):
     n: int
     mean: float
     interval: Interval
+    is_fair: bool
+    """Whether it is known how the labelled runs were chosen. A round leaves out equal outputs."""
 
 
 class LabelledRuns:
@@ -48,8 +52,12 @@ class LabelledRuns:
         self.people = np.where(self.failed, worst, self.given)
 
     @classmethod
-    def load(cls, results: Results, metric: str, name: str, worst: float) -> "LabelledRuns":
-        return cls(results, peoples_scores(results, metric, name), metric, worst)
+    def load(
+        cls, sides: Sequence[Results], metric: str, name: str, worst: float
+    ) -> list["LabelledRuns"]:
+        return [
+            cls(each, peoples_scores(each, metric, name, sides), metric, worst) for each in sides
+        ]
 
     def sample(
         self, rows: Indices, clusters: Indices | None, kinds: Indices | int = 0
@@ -71,10 +79,25 @@ def range_of(*sides: LabelledRuns) -> Interval:
     return float(np.nanmin(seen)), float(np.nanmax(seen))
 
 
-def is_on_scale(side: LabelledRuns) -> bool:
-    """Whether people labelled in the evaluator's units, as far as its bounds tell."""
-    low, high = side.evaluator.bounds or (-np.inf, np.inf)
-    return not ((side.given < low) | (side.given > high)).any()
+def why_unreadable(name: str, sides: Sequence[LabelledRuns]) -> str | None:
+    """Why the labels are not in the evaluator's units, if they are not."""
+    declared = next((side.evaluator.bounds for side in sides if side.evaluator.bounds), None)
+    low, high = declared or _likely_range(np.concatenate([e.scores for e in sides], axis=None))
+    for side in sides:
+        labels = side.results.metrics.get(name)
+        if labels and (labels.scored & ~side.failed & np.isnan(side.given)).any():
+            return "some have no score, and are none of its own words. Give their scores too"
+        if ((side.given < low) | (side.given > high)).any():
+            if declared:
+                return "some lie outside its bounds"
+            return "some lie far outside its scores. Label on its scale, or declare its bounds"
+    return None
+
+
+def _likely_range(scores: Floats) -> Interval:
+    low, high = float(np.nanmin(scores)), float(np.nanmax(scores))
+    reach = max(high - low, abs(low), abs(high))
+    return (0, 1) if 0 <= low <= high <= 1 else (low - reach, high + reach)
 
 
 def corrected_level(
@@ -86,9 +109,10 @@ def corrected_level(
         kinds[pairs.pairing.candidate, : pairs.width] = pairs.strata + 1
     sample = side.sample(np.arange(len(side.scores)), clusters, kinds)
     count, found = int(sample.is_labelled.sum()), sample.estimate()
-    if not count or (count < ENOUGH_LABELS and sample.unlabelled) or not is_on_scale(side):
+    if not count or (count < ENOUGH_LABELS and sample.unlabelled):
         return None
-    return Level(count, found.value, _within(found.interval(alpha), range_of(side)))
+    is_fair = not sample.unlabelled or bool(pairs and pairs.labelled_on_both_sides == count)
+    return Level(count, found.value, _within(found.interval(alpha), range_of(side)), is_fair)
 
 
 class LabelledPairs:
@@ -136,14 +160,23 @@ class LabelledPairs:
     @property
     def obstacle(self) -> str | None:
         """Why the labels cannot be read as this metric's."""
-        for side in self.sides:
-            if not is_on_scale(side):
-                return "some lie outside its bounds"
-            if np.isnan(side.given).all() and side.results.metrics[self.name].scored.any():
-                return "they have no scores, and are none of its own words"
-        return None
+        return self.why_unpaired or why_unreadable(self.name, self.sides)
+
+    @property
+    def why_unpaired(self) -> str | None:
+        if len({side.record.repetitions for side in self._sides}) == 1:
+            return None
+        return "the sides have different numbers of repetitions, so their runs do not pair"
+
+    @property
+    def labelled_on_both_sides(self) -> int:
+        """Of the candidate's labelled runs."""
+        _, given = self._paired([side.given for side in self.sides])
+        return int((~np.isnan(given + self._gains)).sum())
 
     def to_label(self, pairs: Indices, count: int) -> list[tuple[RunKey, RunKey]]:
+        if self.why_unpaired:
+            raise UsageError(f"Labels cannot check this verdict: {self.why_unpaired}.")
         rows, columns = np.nonzero(self._ran[pairs])
         candidate = self._sides[1]
         # By id, so that the next candidate meets the baseline's runs that are labelled already.
@@ -207,9 +240,13 @@ class LabelledPairs:
         if verdict == "inconclusive" and found.verdict == "worse" and is_borne_out:
             verdict = "worse"
         unseen = 0 if apart else sample.unseen_loss(alpha) - gain(found, estimate.value)
+        wins, losses = (int((gain(found, sign) * given > 0).sum()) for sign in (1, -1))
+        is_out_of_reach = verdict != "worse" and least_p(found.units) > level
+        is_clear_by_example = losses > wins and sign_test(wins, losses) <= level
         return replace(
             found,
             labels=labels,
+            too_few_clusters=found.too_few_clusters or (is_out_of_reach and is_clear_by_example),
             verdict="incomplete" if found.gap and verdict != "worse" else verdict,
             possible_loss=max(unseen, *(-gain(found, end) for end in interval)),
         )
