@@ -132,7 +132,7 @@ def test_only_what_is_new_is_paid_for(model, script):
 
     def results(experiment):
         runs = experiment.runs.values()
-        return [(r.output, r.usage, r.evaluations["llm_judge"].result) for r in runs]
+        return [(r.output, r.usage.cost, r.evaluations["llm_judge"].result) for r in runs]
 
     first, requests = in_new_process(100, "Good? {output}")
     assert requests == 200

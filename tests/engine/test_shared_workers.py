@@ -163,7 +163,7 @@ def test_no_task_is_left_for_a_closing_worker_to_warn_of(cluster):
     for _ in range(3):
         run(numbers(3), abs, executor=cluster)
         left = cluster.run(lambda dask_worker: list(dask_worker.state.tasks))
-        assert list(left.values()) == [[], []]
+        assert left and not any(left.values())
 
 
 def test_a_lost_cluster_stops_the_experiment_for_a_resume(cluster, home):

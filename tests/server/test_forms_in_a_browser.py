@@ -164,7 +164,7 @@ def test_what_was_typed_outlasts_the_sign_in(browser, url, experiment):  # noqa:
         signed_in(page, key, "/datasets/sums/examples?id=1")
         page.get_by_label("Expected").fill("22")
         save_after_signing_in("Save as a new version")
-        page.goto("/experiments/it")
+        page.goto(f"/experiments/{experiment.id}")
         naming(page, name="neu", tag="best")
         save_after_signing_in("Save")
         page.goto("/experiments/neu/labels")
@@ -190,7 +190,7 @@ def test_without_scripts_signing_in_again_leads_back_to_the_page(browser, url, e
 
 def test_one_press_saves_all_that_was_typed(browser, url, experiment):  # noqa: F811
     with visiting(browser, url) as page:
-        page.goto("/experiments/it")
+        page.goto(f"/experiments/{experiment.id}")  # An update may still ask for this address.
         naming(page, name="neu", description="eins\n二", tag="best")
         click(page, "Save")
         found = eb.get_experiment("@best")

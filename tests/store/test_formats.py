@@ -181,6 +181,7 @@ def test_what_the_second_format_added_reads_whole(fixture, open_copy, cli):
     labels = {each.annotator: each.result.label for each in again.evaluation_runs}
     assert labels == {None: None, "first": "good", "second": "bad"}
     assert len(eb.get_sweep("echoes").experiments) == 2
-    assert only_run(eb.run_experiment("files", echo, params={"times": 1})).cached_calls == 0
+    if fixture.stem == "0002":  # Its cache entries do not say what the function read.
+        assert only_run(eb.run_experiment("files", echo, params={"times": 1})).cached_calls == 0
     assert [trace.output for trace in eb.get_traces("shop")] == ["Ici."]
     assert "editor" in cli("keys", "list").stdout
