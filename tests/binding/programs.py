@@ -250,6 +250,13 @@ def room_for_programs(home, monkeypatch):
     os.environ.update(before)
 
 
+def needs_its_imports(source):
+    """The run on the newest Python installs the core alone."""
+    for package in ("pydantic_ai", "opentelemetry.exporter"):
+        if package in source:
+            pytest.importorskip(package)
+
+
 def load(source, word="old", other="new"):
     """The program's `task`, as a new process would have it."""
     path = Path(f"program_{len(list(Path().glob('program_*')))}.py").resolve()

@@ -8,7 +8,7 @@ import inspect
 import json
 
 import pytest
-from programs import PROGRAMS, load, room_for_programs  # noqa: F401
+from programs import PROGRAMS, load, needs_its_imports, room_for_programs  # noqa: F401
 from support import ROOT, completion, outputs, run
 
 import evalbook as eb
@@ -58,6 +58,7 @@ def answer_of(task):
 
 
 def check_mutants(source, ending, record_property):
+    needs_its_imports(source)
     original = answer_of(load(f"{source}\n{ending}"))
     assert outputs(run([{"input": 0}], eb.cached(load(f"{source}\n{ending}")))) == [original]
     made, telling = list(mutants(source)), 0

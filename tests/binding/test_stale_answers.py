@@ -12,7 +12,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from programs import PROGRAMS, load, room_for_programs  # noqa: F401
+from programs import PROGRAMS, load, needs_its_imports, room_for_programs  # noqa: F401
 from support import numbers, outputs, run
 
 import evalbook as eb
@@ -31,6 +31,7 @@ def resume(*arguments, **options):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_edit_is_seen_and_no_edit_is_none(name):
     source, examples = PROGRAMS[name], numbers(2)
+    needs_its_imports(source)
     first = run(examples, eb.cached(load(source)))
     assert "old" in str(outputs(first)) or "int" in str(outputs(first))
     assert hits(run(examples, eb.cached(load(source)))) == 2

@@ -576,7 +576,7 @@ class Walk:
 
     def _description(self, place: Place, owner: Any) -> None:
         is_class = isinstance(owner, type)
-        text = (vars(owner).get("__doc__") if is_class else owner.__doc__) or ""
+        text = owner.__doc__ or ""
         if is_class and text.startswith(f"{owner.__name__}("):  # A dataclass writes its own.
             text = ""
         with self._as_one(place):
