@@ -45,7 +45,7 @@ def results_with(text):
     for each in list(new.runs.values())[15:25]:
         eb.add_evaluation(each, "person", each.output == "yes")
     unset = ["minimum", "maximum", "margin", "summary_evaluators", "client", "metrics", "cluster"]
-    limits = dict.fromkeys(unset) | {"max_errors": 0, "strict": True, "alpha": 0.05}
+    limits = dict.fromkeys([*unset, "labels"]) | {"max_errors": 0, "strict": True, "alpha": 0.05}
     errored = eb.Judgement("0", 1, "error", text)
     found = [
         new.summary("k"),

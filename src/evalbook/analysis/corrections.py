@@ -64,13 +64,18 @@ class Corrector:
         }
 
     @property
+    def can_check(self) -> bool:
+        """Whether a round of labels could correct any metric."""
+        return bool(self._worst) and len({side.record.repetitions for side in self._sides}) == 1
+
+    @property
     def judged_by_models(self) -> list[str]:
         grids = self._sides[1].metrics
         return [each for each in self._worst if grids[each].evaluator.kind == "LLM"]
 
     def unchecked(self, found: Mapping[str, Difference]) -> list[str]:
         """The metrics that a model judged, and on which people have labelled no pair."""
-        judged = self.judged_by_models if self._names is not False else []
+        judged = self.judged_by_models if self._names is not False and self.can_check else []
         return [each for each in judged if not found[each].labels and each not in self._obstacles]
 
     def corrected(

@@ -34,6 +34,7 @@ def compare(visit: Visiting) -> Response:
         "compare",
         **overview(comparison),
         **findings_section(visit, baseline, candidate, place and place.metric),
+        can_check=comparison._evidence.labelled.can_check,
         summaries=summaries,
         dataset=dataset,
         version_id=candidate.selection.version_id,
