@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from evalbook.analysis.differences import Difference
-from evalbook.analysis.labelled import LabelledPairs, LabelledRuns
+from evalbook.analysis.labelled import LabelledPairs, LabelledRuns, why_unpaired
 from evalbook.analysis.pairing import PairedScores, Pairing
 from evalbook.analysis.results import Indices, Results, load_results
 from evalbook.errors import UsageError, suggest
@@ -66,7 +66,7 @@ class Corrector:
     @property
     def can_check(self) -> bool:
         """Whether a round of labels could correct any metric."""
-        return bool(self._worst) and len({side.record.repetitions for side in self._sides}) == 1
+        return bool(self._worst) and not why_unpaired(self._sides)
 
     @property
     def judged_by_models(self) -> list[str]:

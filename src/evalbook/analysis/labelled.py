@@ -79,6 +79,12 @@ def range_of(*sides: LabelledRuns) -> Interval:
     return float(np.nanmin(seen)), float(np.nanmax(seen))
 
 
+def why_unpaired(sides: Sequence[Results]) -> str | None:
+    if len({side.record.repetitions for side in sides}) == 1:
+        return None
+    return "the sides have different numbers of repetitions, so their runs do not pair"
+
+
 def why_unreadable(name: str, sides: Sequence[LabelledRuns]) -> str | None:
     """Why the labels are not in the evaluator's units, if they are not."""
     declared = next((side.evaluator.bounds for side in sides if side.evaluator.bounds), None)
@@ -160,13 +166,7 @@ class LabelledPairs:
     @property
     def obstacle(self) -> str | None:
         """Why the labels cannot be read as this metric's."""
-        return self.why_unpaired or why_unreadable(self.name, self.sides)
-
-    @property
-    def why_unpaired(self) -> str | None:
-        if len({side.record.repetitions for side in self._sides}) == 1:
-            return None
-        return "the sides have different numbers of repetitions, so their runs do not pair"
+        return why_unpaired(self._sides) or why_unreadable(self.name, self.sides)
 
     @property
     def labelled_on_both_sides(self) -> int:
@@ -175,8 +175,8 @@ class LabelledPairs:
         return int((~np.isnan(given + self._gains)).sum())
 
     def to_label(self, pairs: Indices, count: int) -> list[tuple[RunKey, RunKey]]:
-        if self.why_unpaired:
-            raise UsageError(f"Labels cannot check this verdict: {self.why_unpaired}.")
+        if why := why_unpaired(self._sides):
+            raise UsageError(f"Labels cannot check this verdict: {why}.")
         rows, columns = np.nonzero(self._ran[pairs])
         candidate = self._sides[1]
         # By id, so that the next candidate meets the baseline's runs that are labelled already.
