@@ -64,7 +64,7 @@ def failing_metric(results: Results) -> str | None:
     """The first on which an evaluator erred, or a run missed the best score that there is."""
     for name in default_metrics(results):
         grid = results.metrics[name]
-        best = _best(grid.evaluator.bounds, grid.evaluator.direction, grid.score)
+        best = best_score(grid.evaluator.bounds, grid.evaluator.direction, grid.score)
         if grid.errored.any() or (best is not None and (abs(grid.score - best) > 0).any()):
             return name
     return None
@@ -78,7 +78,7 @@ def worst_runs(results: Results, subject: Subject, limit: int) -> tuple[list[Fai
     (stored, _, side), grid = subject.sides[0], grid_of(results, subject.metric)
     broken: Flags = results.runs.failed | (grid.errored if grid else False)
     scores = np.broadcast_to(side.each_run, broken.shape)
-    best = _best(grid.evaluator.bounds if grid else None, subject.direction, scores)
+    best = best_score(grid.evaluator.bounds if grid else None, subject.direction, scores)
     wrong = broken | (~np.isnan(scores) & (scores != best))
     gains = np.where(broken, -np.inf, -scores if subject.direction == "minimize" else scores)
     turn = np.argsort(np.argsort(np.where(wrong, gains, np.inf), axis=1, kind="stable"), axis=1)
@@ -100,6 +100,6 @@ def worst_runs(results: Results, subject: Subject, limit: int) -> tuple[list[Fai
     return found, len(places)
 
 
-def _best(bounds: tuple[float, float] | None, direction: str, scores: Floats) -> float | None:
+def best_score(bounds: tuple[float, float] | None, direction: str, scores: Floats) -> float | None:
     ends = bounds or ((0, 1) if is_binary(scores) else None)
     return ends[direction == "maximize"] if ends else None

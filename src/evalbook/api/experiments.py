@@ -24,10 +24,10 @@ from evalbook.exporting import experiment_sheet, export_experiment
 from evalbook.records import EvaluationRun, ExperimentInfo, Run, RunStatus
 from evalbook.report.progress import counting
 from evalbook.rows.clock import to_datetime
-from evalbook.rows.experiments import ExperimentRecord, read_tag
+from evalbook.rows.experiments import ExperimentRecord, read_tag, without_parts
 from evalbook.rows.results import RunKey, RunRow
 from evalbook.store.liveness import status_of
-from evalbook.store.paging import experiment_by_id, run_pages, with_evaluations
+from evalbook.store.paging import experiment_by_id, parts_of, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery, Store
 from evalbook.values import Json, storable
 
@@ -261,7 +261,7 @@ def list_experiments(
     tag: str | None = None,
     client: ClientLike = None,
 ) -> list[Experiment]:
-    """Experiments, newest first.
+    """Experiments, newest first. An optimisation is one: its best, on the held-out examples.
 
     Args:
         dataset: Keeps those on this dataset.
@@ -274,7 +274,7 @@ def list_experiments(
     """
     client = client_for(client, dataset)
     dataset_id = None if dataset is None else find_dataset(client, dataset).id
-    records = store_of(client).experiments(dataset_id=dataset_id)
+    records = without_parts(store_of(client).experiments(dataset_id=dataset_id))
     if tag is not None:
         tag = read_tag(tag)
         records = [each for each in records if tag in each.tags]
@@ -296,6 +296,8 @@ def delete_experiment(
 ) -> None:
     """Delete an experiment with its runs, evaluations and traces.
 
+    An optimisation's candidates go with it, except those that hold a tag.
+
     Args:
         experiment: Its object, id or name.
         force: Delete it even if it holds a tag, which then names nothing.
@@ -304,8 +306,11 @@ def delete_experiment(
     >>> delete_experiment(run_experiment([{"input": "a"}], str.upper, progress=False))
     """
     [(client, record, _)] = resolve(experiment, client=client)
-    store_of(client).delete_experiment(record.id, bool(force))
-    unsaved_path(record.id).unlink(missing_ok=True)
+    store = store_of(client)
+    parts = [each for each in parts_of(store, record) if not each.tags]
+    for each in (record, *parts):
+        store.delete_experiment(each.id, bool(force))
+        unsaved_path(each.id).unlink(missing_ok=True)
 
 
 def described(cls: type[Info], client: Client, record: ExperimentRecord) -> Info:

@@ -89,7 +89,7 @@ def launch(
     try:
         with showing(options, progress):
             if running:
-                run_plans(_with_cache(running, client, options), options)
+                run_plans(with_cache(running, client, options), options)
     finally:
         if racing:
             with contextlib.suppress(StoreError):  # A resume would drop the same variants again.
@@ -106,7 +106,7 @@ def launch(
     return Outcome(client, records, options, stats, note)
 
 
-def _with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan]:
+def with_cache(plans: list[Plan], client: Client, options: Options) -> list[Plan]:
     if options.cache is False:
         return plans
     # A store that hangs must not use up the time that a call is given.

@@ -247,6 +247,11 @@ def launch_resume(
 ) -> Outcome:
     options, scorers = Options(**given), evaluator_steps(evaluators)
     [found] = resolve(experiment, client=client)
+    if found.record.search or found.record.part_of_search:
+        raise UsageError(
+            f"{found.record.name!r} belongs to an optimisation. To go on with that, call optimize "
+            "as before, with resume=True (--resume)."
+        )
     step = task_step(task, stored_arguments(found.record))
     plan = plan_resume(*found.stored, step, scorers, allow_changed, options.log)
     return launch(found.client, [plan], options)

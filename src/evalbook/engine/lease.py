@@ -61,10 +61,11 @@ class Lease:
         plan, record = self.plan, self._updated()
         status = ExperimentStatus.INTERRUPTED
         stop_reason: StopReason | None = None
+        is_whole = plan.task and record.stop_reason != "search"  # That runs a few at a time.
         if not finished:
             if reason == "budget" or reason == "verdict":
                 status, stop_reason = ExperimentStatus.STOPPED, reason
-        elif plan.task or sum(plan.store.count_runs(record.id)) >= record.due_runs:
+        elif is_whole or sum(plan.store.count_runs(record.id)) >= record.due_runs:
             status = ExperimentStatus.COMPLETED
         elif record.stop_reason:  # Scoring leaves an unfinished experiment as it was.
             status, stop_reason = ExperimentStatus.STOPPED, record.stop_reason

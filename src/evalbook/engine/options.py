@@ -6,7 +6,7 @@
 import logging
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -63,6 +63,8 @@ class Log:
 
     def __init__(self, logger: Any = None) -> None:
         logger = logging.getLogger("evalbook") if logger is None else logger
+        self.said: set[Hashable] = set()
+        """The topics that are spoken of only once, however often the engine is called."""
         try:
             self.info, self.error = _escaping(logger.info), _escaping(logger.error)
             self.warning = _escaping(getattr(logger, "warning", None) or logger.warn)

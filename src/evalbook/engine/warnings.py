@@ -12,12 +12,11 @@ from evalbook.tracing.capture import Router
 class RunWarnings:
     def __init__(self, log: Log, *, names_experiments: bool) -> None:
         self._log, self._names_experiments = log, names_experiments
-        self._said: set[Hashable] = set()
         self._strays = Router.strays
 
     def once(self, topic: Hashable, message: str, *, is_error: bool = False) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._log.said:
+            self._log.said.add(topic)
             (self._log.error if is_error else self._log.warning)(message)
 
     def failed(self, record: ExperimentRecord, step: Step, failure: Failure, where: str) -> None:

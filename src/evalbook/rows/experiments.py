@@ -1,7 +1,7 @@
 """An experiment's own record: its settings, its code, its tags and who is running it."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from evalbook.rows.datasets import Selection
 from evalbook.values import Json
 
 Direction: TypeAlias = Literal["maximize", "minimize"]
-StopReason: TypeAlias = Literal["budget", "verdict", "beaten", "failing"]
+StopReason: TypeAlias = Literal["budget", "verdict", "beaten", "failing", "search"]
 
 BUILT_IN_METRICS = ("task_succeeded", "task_latency", "task_cost")
 
@@ -136,6 +136,57 @@ class Membership:
 
 
 @dataclass(frozen=True, slots=True)
+class Candidate:
+    """Parameters that a search kept, since they beat their parent's on a few examples."""
+
+    params: dict[str, Json]
+    parent: int | None
+    """Its place among the candidates. The first is the original, and has none."""
+    score: float
+    """On the examples that the search chose by, so the best is flattered."""
+    runs: int
+    """How many the search had made when this one had its score."""
+    experiment_id: str
+    """The experiment that holds its runs."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    """An optimisation, kept with the experiment that its best runs on the held-out examples."""
+
+    original: dict[str, Json]
+    tune: list[str]
+    model: str
+    metric: str | None
+    """`None` until the first scores show which is the default."""
+    direction: Direction = "maximize"
+    alpha: float
+    learning: list[str]
+    """The ids of the examples that the writer may be shown."""
+    scoring: list[str]
+    """The ids of those that choose between the candidates."""
+    candidates: list[Candidate] = field(default_factory=list)
+    replies: int = 0
+    unsound: int = 0
+    """The writer's replies that were rejected without a run."""
+    runs: int = 0
+    cost: float | None = 0.0
+    ending: str | None = None
+    """Why the search went no further, as a sentence."""
+    use: int | None = None
+    """From 1, which use of the held-out examples this is. Once it is set, the choice stands."""
+    baseline_id: str | None = None
+    """The original's experiment on the held-out examples."""
+
+    @property
+    def best(self) -> int:
+        """The place of the first candidate with the best score."""
+        sign = 1 if self.direction == "maximize" else -1
+        gains = [sign * each.score for each in self.candidates]
+        return gains.index(max(gains)) if gains else 0
+
+
+@dataclass(frozen=True, slots=True)
 class Imported:
     """Marks an experiment whose runs were made elsewhere."""
 
@@ -166,6 +217,9 @@ class ExperimentRecord:
     models: list[str] = field(default_factory=list)
     """Those that the task's spans name."""
     sweep: Membership | None = None
+    search: Search | None = None
+    part_of_search: str | None = None
+    """The id of the experiment that has the `search`, and stands for this one in lists."""
     imported: Imported | None = None
     evaluators: dict[str, EvaluatorRecord] = field(default_factory=dict)
     rescored: list[Rescored] = field(default_factory=list)
@@ -198,6 +252,12 @@ class ExperimentRecord:
     def drop(self) -> Drop | None:
         """`None` again once a dropped variant has been resumed."""
         return self.sweep.drop if self.sweep and self.stop_reason == "beaten" else None
+
+
+def without_parts(records: Sequence[ExperimentRecord]) -> list[ExperimentRecord]:
+    """For a list, in which a search is one entry. A part that holds a tag is listed too."""
+    ids = {each.id for each in records}
+    return [each for each in records if each.part_of_search not in ids or each.tags]
 
 
 class TagRow(NamedTuple):

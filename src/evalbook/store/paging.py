@@ -107,6 +107,12 @@ def experiment_by_id(store: Store, experiment_id: str) -> ExperimentRecord | Non
     )
 
 
+def parts_of(store: Store, record: ExperimentRecord) -> list[ExperimentRecord]:
+    """The other experiments of its search, if it has one. Oldest first."""
+    others = store.experiments(dataset_id=record.selection.dataset_id) if record.search else []
+    return [each for each in reversed(others) if each.part_of_search == record.id]
+
+
 def run_pages(store: Store, query: RunQuery, limit: int | None = None) -> Iterator[list[RunRow]]:
     """Pages of the query's runs, `limit` runs in all."""
     while limit != 0 and (page := store.runs(replace(query, limit=limit or query.limit))):

@@ -7,7 +7,7 @@ from evalbook.api.datasets import dataset_row
 from evalbook.errors import UsageError
 from evalbook.evaluators.summaries import stored_classifications
 from evalbook.report.html.comparison import Place, listing, overview, slice_key, worst_places
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, without_parts
 from evalbook.server.pages.findings import findings_section
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 
@@ -29,7 +29,7 @@ def compare(visit: Visiting) -> Response:
         for each in ([place] if place else [])
     ]
     dataset = dataset_row(visit.request.app.state.client, candidate.selection.dataset_id)
-    records = [*visit.store.experiments(dataset_id=dataset.id), baseline]
+    records = [*without_parts(visit.store.experiments(dataset_id=dataset.id)), baseline, candidate]
     return visit.show(
         "compare",
         **overview(comparison),

@@ -14,7 +14,7 @@ from evalbook.records import Example, Usage
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.html.values import Shown
 from evalbook.rows.datasets import DatasetRow, HistoryRow, Selection, VersionRow
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, without_parts
 from evalbook.server.pages.example import changes_between, show_example
 from evalbook.server.pages.sorting import in_order
 from evalbook.server.pages.visits import Visit, Visiting, new_router
@@ -70,7 +70,7 @@ def datasets(visit: Visiting) -> Response:
 @router.get("/datasets/{reference}")
 def experiments(visit: Visiting, reference: str) -> Response:
     dataset = dataset_row(visit.request.app.state.client, reference)
-    records = visit.store.experiments(dataset_id=dataset.id)
+    records = without_parts(visit.store.experiments(dataset_id=dataset.id))
     pager = visit.pager(_EXPERIMENTS_PER_PAGE).of(len(records))
     page = in_order(visit, records, _experiment_columns(visit))[pager.start :][: pager.size]
     listed = [(each, visit.cache.summary(each, None)) for each in page]

@@ -13,7 +13,7 @@ from evalbook.errors import NotFoundError, UsageError
 from evalbook.report.html import experiment
 from evalbook.report.html.environment import url
 from evalbook.report.html.experiment import entries
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, without_parts
 from evalbook.server.pages.cache import state_of
 from evalbook.server.pages.findings import findings_section
 from evalbook.server.pages.forms import Submitted, about
@@ -81,7 +81,8 @@ def show_experiment(
 ) -> Response:
     """A page with the experiment's heading and tabs."""
     dataset = dataset_row(visit.request.app.state.client, record.selection.dataset_id)
-    others = [each for each in visit.store.experiments(None, dataset.id) if each.id != record.id]
+    listed = without_parts(visit.store.experiments(None, dataset.id))
+    others = [each for each in listed if each.id != record.id]
     # The one just before it is the likeliest baseline.
     others.sort(key=lambda each: each.created_at > record.created_at)
     return visit.show(template, record=record, dataset=dataset, others=others, **context)

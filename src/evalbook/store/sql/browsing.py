@@ -96,9 +96,10 @@ class SqlBrowsing:
             return sorted(connection.scalars(select(evaluations.c.name).where(current).distinct()))
 
     def count_experiments(self) -> dict[str, tuple[int, int]]:
-        """By dataset: how many it has, and when the newest began."""
+        """By dataset: how many it has, and when the newest began. A search counts as one."""
         column = experiments.c
         query = select(column.dataset_id, func.count(), func.max(column.created_at))
+        query = query.where(~column.document.contains('"part_of_search":"', autoescape=True))
         with self.database.reading() as connection:
             rows = connection.execute(query.group_by(column.dataset_id))
             return {dataset_id: (count, newest) for dataset_id, count, newest in rows}
