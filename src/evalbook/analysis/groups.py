@@ -200,10 +200,10 @@ def clusters_among(sides: Sequence[tuple[Outlines, Indices]], cluster: Cluster) 
         return None
     distinct = {repr(each.selection): (each, at) for each, at in sides if keys}
     parts = [each.part(at) for each, at in distinct.values()]
-    groupings = [_numbered(names_of(values_of("cluster", key, *parts))) for key in keys]
+    groupings = [numbered(names_of(values_of("cluster", key, *parts))) for key in keys]
     if (copies := _copies_among(sides)) is not None:
         groupings.append(copies)
-    return _joined(groupings) if groupings else None
+    return joined(groupings) if groupings else None
 
 
 def own_clusters(outlines: Outlines, cluster: Cluster = None) -> Indices | None:
@@ -211,24 +211,24 @@ def own_clusters(outlines: Outlines, cluster: Cluster = None) -> Indices | None:
     return clusters_among([(outlines, np.arange(outlines.record.example_count))], cluster)
 
 
-def _numbered(names: Iterable[object]) -> Indices:
+def numbered(names: Iterable[object]) -> Indices:
     """An example without a name is a cluster of its own."""
     first: dict[object, int] = {}
     numbers = (at if name is None else first.setdefault(name, at) for at, name in enumerate(names))
     return np.fromiter(numbers, np.intp)
 
 
-def _joined(groupings: list[Indices]) -> Indices | None:
+def joined(groupings: list[Indices]) -> Indices | None:
     """Examples that any grouping puts together, directly or through others, are one cluster."""
     alone = np.arange(groupings[0].size)
-    joined, before = alone, None
-    while before is None or (joined != before).any():
-        before = joined
+    found, before = alone, None
+    while before is None or (found != before).any():
+        before = found
         for numbers in groupings:
             lowest = alone.copy()
-            np.minimum.at(lowest, numbers, joined)
-            joined = joined[lowest[numbers]]
-    return None if (joined == alone).all() else joined
+            np.minimum.at(lowest, numbers, found)
+            found = found[lowest[numbers]]
+    return None if (found == alone).all() else found
 
 
 def _copies_among(sides: Sequence[tuple[Outlines, Indices]]) -> Indices | None:
@@ -243,7 +243,7 @@ def _copies_among(sides: Sequence[tuple[Outlines, Indices]]) -> Indices | None:
             if (numbers := _copies_in(each.store, each.selection, names)) is None:
                 return None
             columns.append(numbers[ordinals].tolist())
-    return _numbered(zip(*columns, strict=True)) if columns else None
+    return numbered(zip(*columns, strict=True)) if columns else None
 
 
 @cachetools.cached(
@@ -264,7 +264,7 @@ def _copies_in(store: Store, selection: Selection, names: tuple[str, ...]) -> In
         is_blank = all(each in _NOTHING for each in values)
         return None if is_blank else hash((canonical(decode(row.output)), *values))
 
-    return _numbered(map(seen, by_position(store.examples, selection)))
+    return numbered(map(seen, by_position(store.examples, selection)))
 
 
 def names_of(values: list[Json]) -> list[SliceName | None]:

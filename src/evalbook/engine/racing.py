@@ -113,7 +113,6 @@ class RaceCounter:
 
 
 def race_metric(race: object, evaluators: Sequence[Step]) -> str | None:
-    """A name that is no evaluator's may be one that an evaluator gives to a result."""
     names = [step.name for step in evaluators]
     if race is False:
         return None
@@ -126,12 +125,18 @@ def race_metric(race: object, evaluators: Sequence[Step]) -> str | None:
             f"Name the metric to race on, as in race={names[0]!r}. It is one of {names}."
         )
     metric = race if isinstance(race, str) else names[0]
+    require_scored_by("race", metric, names)
+    return metric
+
+
+def require_scored_by(option: str, metric: str, names: list[str]) -> None:
+    """A name that is no evaluator's may be one that an evaluator gives to a result."""
     attempts = Attempts.named(metric)
     is_known = metric in names or (attempts and attempts.metric in names)
     is_misspelt = not is_known and difflib.get_close_matches(metric, names, cutoff=0.8)
     if is_misspelt or metric in BUILT_IN_METRICS:
-        raise UsageError(f"race names {metric!r}, which is no evaluator. {suggest(metric, names)}")
-    return metric
+        advice = suggest(metric, names)
+        raise UsageError(f"{option} names {metric!r}, which is no evaluator. {advice}")
 
 
 class Racing:

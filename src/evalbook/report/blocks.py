@@ -1,5 +1,6 @@
 """What a view is made of. Every text is plain, and each renderer escapes it in its own way."""
 
+import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self, TypeAlias
@@ -81,13 +82,28 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """A text before and after."""
+
+    title: str
+    old: str
+    new: str
+
+    def lines(self) -> list[str]:
+        """Those that changed and their neighbours, each after `+`, `-` or a space."""
+        sides = self.old.splitlines(), self.new.splitlines()
+        lines = list(difflib.unified_diff(*sides, lineterm="", n=2))[3:]
+        return ["…" if line.startswith("@@") else f"{line[0]} {line[1:]}" for line in lines]
+
+
+@dataclass(frozen=True)
 class Section:
     """Blocks that are set apart, such as those of another result."""
 
     blocks: Iterable["Block"]
 
 
-Block: TypeAlias = Headline | Line | Warnings | Notes | Outcomes | Table | Examples | Section
+Block: TypeAlias = Headline | Line | Warnings | Notes | Outcomes | Table | Examples | Edit | Section
 
 
 def is_filled(block: Block) -> bool:

@@ -29,9 +29,11 @@ _FEW_EXAMPLES = 100
 _LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
 
 
-def reason(comparison: Comparison) -> str:
-    """The ground for the verdict, in one sentence."""
-    old, new = side_names(comparison)
+def reason(
+    comparison: Comparison, sides: tuple[str, str] | None = None, noun: str = "example"
+) -> str:
+    """The ground for the verdict, in one sentence. `sides` are other words for the two."""
+    old, new = sides or side_names(comparison)
     if comparison.verdict == "incomplete":
         return f"{new} cannot be judged against {old}, because {_gap(comparison)}."
     grounds = [
@@ -41,7 +43,7 @@ def reason(comparison: Comparison) -> str:
     ]
     if grounds:
         return f"for {new} against {old}, {'; '.join(grounds[:_MAX_NAMED])}."
-    examples = words.count(comparison.paired, "example")
+    examples = words.count(comparison.paired, noun)
     if comparison.verdict == "inconclusive":
         if not any(e.improved or e.regressed or e.difference for e in comparison.metrics.values()):
             return f"{new} scored the same as {old} on all of {examples}."

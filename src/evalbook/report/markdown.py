@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from evalbook import words
 from evalbook.report.blocks import (
     Block,
+    Edit,
     Examples,
     Headline,
     Line,
@@ -21,6 +22,7 @@ from evalbook.values import printable
 # These keep a check with its comparison under GitHub's limit of 65,536 characters for a comment.
 _MAX_LINES = 30
 _LINE_WIDTH = 400
+_MAX_DIFF = 10_000
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
 # A mention or a reference is found after escapes are read, so only a character between stops it.
@@ -51,6 +53,8 @@ def _drawn(block: Block) -> str:
         case Examples():
             folded = f"<details><summary>Examples</summary>\n\n{_table(block.table)}\n\n</details>"
             return f"{_paragraph(block.text)}\n\n{folded}"
+        case Edit():
+            return f"**{_escaped(block.title)}**\n\n{_diff(block.lines())}"
         case Section():
             return render(block.blocks)
 
@@ -69,8 +73,19 @@ def _code(text: str) -> str:
     """Text in which nothing is markup."""
     if not (line := _one_line(text)):
         return ""
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+    return f"{_fence(line)} {line} {_fence(line)}" if "`" in line else f"`{line}`"
+
+
+def _diff(lines: Sequence[str]) -> str:
+    text = printable("\n".join(lines))
+    if len(text) > _MAX_DIFF:
+        text = f"{text[:_MAX_DIFF]}\n… and {len(text) - _MAX_DIFF:,} more characters"
+    fence = _fence(f"{text} ``")
+    return f"{fence}diff\n{text}\n{fence}"
+
+
+def _fence(text: str) -> str:
+    return "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
 
 
 def _code_cell(text: str) -> str:

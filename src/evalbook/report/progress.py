@@ -78,6 +78,26 @@ def sweep_progress(
     return read
 
 
+def search_progress(
+    name: str, spent: Callable[[], tuple[int, float]], max_runs: int | None, max_cost: float | None
+) -> Callable[[], Progress]:
+    """`spent` gives runs and dollars. The bar is of the limit that is nearer, in hundredths."""
+    started = time.monotonic()
+
+    def read() -> Progress:
+        runs, cost = spent()
+        share = max(runs / max_runs if max_runs else 0, cost / max_cost if max_cost else 0)
+        details = ["of the budget", words.duration(max(1, time.monotonic() - started))]
+        details.append(f"{runs:,} of {max_runs:,} runs" if max_runs else words.count(runs, "run"))
+        if cost or max_cost:
+            details.append(
+                " of ".join(map(words.dollars, [cost, max_cost] if max_cost else [cost]))
+            )
+        return Progress(words.brief(name, 30), min(100, int(100 * share)), 100, " · ".join(details))
+
+    return read
+
+
 def _details(stats: RunStats, started: float) -> str:
     details = [words.duration(max(1, time.monotonic() - started))]
     details += (

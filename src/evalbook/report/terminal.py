@@ -16,6 +16,7 @@ from rich.text import Text
 
 from evalbook.report.blocks import (
     Block,
+    Edit,
     Examples,
     Headline,
     Line,
@@ -30,6 +31,7 @@ from evalbook.report.blocks import (
 from evalbook.values import printable
 
 _PLAIN_WIDTH = 160
+_EDITED = {"+": "green", "-": "red"}
 _COLOURS = {
     "better": "green",
     "passed": "green",
@@ -68,6 +70,9 @@ def _parts(block: Block) -> Iterator[RenderableType]:
             yield _Fitted(block)
         case Examples():
             yield from ("", text(block.text), _Fitted(block.table))
+        case Edit():
+            yield from ("", text(block.title, "bold"))
+            yield from (text(line, _EDITED.get(line[0], "")) for line in block.lines())
         case Section():
             yield from ("", render(block.blocks))
 

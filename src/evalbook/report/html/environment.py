@@ -12,7 +12,7 @@ from markupsafe import Markup
 from evalbook import words
 from evalbook.analysis.gists import Column, gist
 from evalbook.report.blocks import is_filled
-from evalbook.report.html import values
+from evalbook.report.html import diff, values
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import RunRow, SpanRow
 from evalbook.store.liveness import status_of
@@ -50,6 +50,7 @@ def environment(*packages: str) -> Environment:
         "duration": words.duration,
         "dollars": words.dollars,
         "shown": values.shown,
+        "side_by_side": diff.side_by_side,
         "column": Column,
         "reply": functools.partial(gist, is_output=True),
         "telling": values.telling,
