@@ -207,6 +207,7 @@ def test_labels_survive_a_resume_and_a_rescoring():
         eb.evaluate_experiment(experiment, {"human": correct}, progress=False)
 
 
+@pytest.mark.slow
 def test_the_calibration_example_finds_out_a_judge_that_always_agrees(model, capsys):
     model.respond = lambda body: completion('{"explanation": "Fine.", "verdict": "yes"}')
     runpy.run_path(ROOT / "examples/judge_calibration.py")["main"]()

@@ -117,6 +117,7 @@ def test_a_wrong_check_is_refused(options, message):
         eb.check(replayed([1]), **options)
 
 
+@pytest.mark.slow
 def test_an_exported_file_is_a_baseline_on_a_machine_with_no_history(cli, home, monkeypatch):
     replayed([1] * 8, name="main")
     cli("experiments", "export", "main", "main.db")

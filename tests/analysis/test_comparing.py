@@ -52,6 +52,7 @@ def test_a_baselines_outage_hides_no_loss():
         eb.check(new, baseline=old, margin={"score": 0.06})
 
 
+@pytest.mark.slow
 def test_one_collapsed_topic_makes_a_rising_mean_worse():
     def topic(n):
         return {"topic": "abc"[n // 20]}
@@ -151,6 +152,7 @@ def test_a_constant_shift_has_the_sign_tests_p_and_no_interval():
     assert (found.p_value, found.interval, found.verdict) == (1 / 16, None, "inconclusive")
 
 
+@pytest.mark.slow
 def test_inconclusive_says_what_could_have_been_found():
     old, new = replayed([0] * 12 + [1] * 88), replayed([1] * 92 + [0] * 8)
     comparison = eb.compare(old, new)

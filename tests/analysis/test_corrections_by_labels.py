@@ -37,6 +37,7 @@ def label_round(old, new, size):
     return pairs
 
 
+@pytest.mark.slow
 def test_a_fooled_judge_fails_the_check_once_a_round_is_labelled(cli):
     old, new = system(160), system(110, apologising=87)
     assert "A model judged good, and nobody has checked" in repr(eb.compare(old, new))
@@ -62,6 +63,7 @@ def test_a_fooled_judge_fails_the_check_once_a_round_is_labelled(cli):
     cli("check", new.id, "--baseline", "main.db", "--no-labels")
 
 
+@pytest.mark.slow
 def test_pairs_are_never_equal_or_labelled_and_the_baselines_labels_serve_again():
     def answering(wrong):
         return run(
@@ -80,6 +82,7 @@ def test_pairs_are_never_equal_or_labelled_and_the_baselines_labels_serve_again(
     assert {a.id for a, _ in again} == {a.id for a, _ in first}
 
 
+@pytest.mark.slow
 def test_inconclusive_labels_leave_a_loss_standing_until_they_rule_it_out():
     old, new = system(160), system(146)
     label_round(old, new, 30)
@@ -93,6 +96,7 @@ def test_inconclusive_labels_leave_a_loss_standing_until_they_rule_it_out():
     assert eb.compare(flattered, plain).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_few_labels_make_neither_a_margin_nor_a_limit_easier():
     old, new = system(160), system(161)
     assert not failure(new, baseline=old, margin={"good": 0.05})
@@ -106,6 +110,7 @@ def test_few_labels_make_neither_a_margin_nor_a_limit_easier():
     assert "below its minimum" in failure(alone, minimum={"good": 0.77})
 
 
+@pytest.mark.slow
 def test_labels_on_different_examples_correct_each_sides_mean():
     old, new = system(160), system(80, apologising=117)
     label(list(old.runs.values())[::2], "review")
@@ -118,6 +123,7 @@ def test_labels_on_different_examples_correct_each_sides_mean():
         eb.compare(old, new, labels={"good": "reveiw"})
 
 
+@pytest.mark.slow
 def test_repetitions_and_clusters_are_no_further_evidence():
     def width(cluster=None, **options):
         old, new = system(60, count=100, **options), system(40, 50, count=100, **options)
@@ -131,6 +137,7 @@ def test_repetitions_and_clusters_are_no_further_evidence():
     assert width(cluster=lambda example: example.input // 10) > 2.5 * alone
 
 
+@pytest.mark.slow
 def test_a_failure_needs_no_label_and_a_baselines_failures_hide_no_loss():
     def task(input, is_old):
         assert not (is_old and input < 30)
@@ -143,6 +150,7 @@ def test_a_failure_needs_no_label_and_a_baselines_failures_hide_no_loss():
     assert (found.labels.difference, found.verdict) == (pytest.approx(0.1), "worse")
 
 
+@pytest.mark.slow
 def test_each_slice_follows_its_own_labels():
     old, new = system(160), system(110, apologising=87)
     label(e for side in (old, new) for e in side.runs.values() if int(e.dataset_example_id) % 2)
@@ -150,6 +158,7 @@ def test_each_slice_follows_its_own_labels():
     assert (found.slices[1].verdict, found.slices[0].metrics["good"].labels) == ("worse", None)
 
 
+@pytest.mark.slow
 def test_graded_labels_count_and_those_of_another_scale_do_not_decide():
     grade = eb.as_evaluator(lambda output: output[0], name="grade", bounds=(1, 5))
     examples = [{"input": n} for n in range(60)]
@@ -177,6 +186,7 @@ def label_pairs(old, new, size):
                 eb.add_evaluation(each, "ok_human", each.output[1])
 
 
+@pytest.mark.slow
 def test_a_round_makes_up_for_a_missed_limit_only_beside_its_baseline():
     old, new = judged([[0, 0]] * 150), judged([[0, 1]] * 30 + [[0, 0]] * 120)
     label_pairs(old, new, 30)
@@ -185,6 +195,7 @@ def test_a_round_makes_up_for_a_missed_limit_only_beside_its_baseline():
     assert not failure(new, baseline=old, minimum={"ok": 0.1})
 
 
+@pytest.mark.slow
 def test_labels_do_not_decide_between_unequal_repetitions():
     old, new = judged([[1, 1]] * 40), judged([[0, 1]] * 40, repetitions=2)
     with pytest.raises(eb.UsageError, match="numbers of repetitions"):
@@ -195,6 +206,7 @@ def test_labels_do_not_decide_between_unequal_repetitions():
     assert found.verdict == "worse" and "numbers of repetitions" in found.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_word_means_what_the_judge_meant_on_either_side():
     worded = eb.as_evaluator(lambda output: (output[0], ["bad", "good"][output[0]]), name="ok")
     old = judged([[1, "good"]] * 80 + [[0, "bad"]] * 20, worded)
@@ -204,6 +216,7 @@ def test_a_word_means_what_the_judge_meant_on_either_side():
     assert "none of its own words" in failure(new, minimum={"ok": 0.95})
 
 
+@pytest.mark.slow
 def test_labels_far_off_the_scale_clear_no_loss():
     old, new = judged([[0.85, 4]] * 40), judged([[0.35, 5]] * 40)
     label_pairs(old, new, 30)
@@ -218,6 +231,7 @@ def test_a_round_counts_when_only_one_side_needs_labels():
     assert (found.labels.n, found.labels.difference, found.verdict) == (40, 0, "inconclusive")
 
 
+@pytest.mark.slow
 def test_a_fall_that_only_people_see_in_a_few_clusters_fails_the_check():
     old, new = judged([[1, 1]] * 100), judged([[1, 0]] * 50 + [[1, 1, "new"]] * 50)
     label_pairs(old, new, 100)
@@ -230,6 +244,7 @@ def test_agreement_lists_the_judges_mistakes():
     assert eb.agreement(experiment, "good", "good_human").mistakes == list(experiment.runs)[3:]
 
 
+@pytest.mark.slow
 def test_people_overturn_exact_match_on_nq301():
     rows = map(json.loads, public_data("nq301/answers.jsonl").read_text("utf-8").splitlines())
     names = "DPR", "text-davinci-003_fewshot-n64"

@@ -117,6 +117,7 @@ def test_copies_and_reuse_keep_everyones_labels(cli):
     assert "already has" in cli("copy", experiment.id, "team.db").stderr
 
 
+@pytest.mark.slow
 def test_a_named_key_labels_only_as_itself(home, monkeypatch, cli):
     keys = {"a": make_key("a", "labeller"), "ci": make_key("ci", "editor")}
     experiment = run(numbers(1), double, [correct])
@@ -170,6 +171,7 @@ def test_the_judge_meets_the_majority_and_its_mean_meets_theirs():
     assert "They differ on 3 runs" in repr(found) and "leaves out 1 tied run" in repr(found)
 
 
+@pytest.mark.slow
 def test_pandalms_three_people_agree_as_the_package_says():
     items = json.loads(public_data("pandalm/testset-v1.json").read_text())
     votes = {f"annotator{n}": [each[f"annotator{n}"] for each in items] for n in (1, 2, 3)}

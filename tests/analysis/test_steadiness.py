@@ -11,6 +11,7 @@ STEADY = [(1, 1, 1, 1)] * 30 + [(0, 0, 0, 0)] * 10
 ERRATIC = [(1, 1, 0, 1)] * 40
 
 
+@pytest.mark.slow
 def test_a_comparison_tells_of_steadiness_although_the_means_are_equal():
     found = eb.compare(replayed(STEADY), replayed(ERRATIC))
     line = "passes every time (score^4) 0.750 to 0.000, and at least once (score@4) 0.750 to 1.000"
@@ -21,6 +22,7 @@ def test_a_comparison_tells_of_steadiness_although_the_means_are_equal():
     assert "Steadiness" not in str(eb.compare(replayed([1] * 40), replayed(ERRATIC)))
 
 
+@pytest.mark.slow
 def test_it_decides_when_named_and_shows_the_run_that_failed():
     def score(output):
         return {"score": output, "explanation": "fine" if output else "off"}
@@ -101,6 +103,7 @@ def raced(race, **options):
     return eb.sweep(examples, task, [score], grid={"steady": [True, False]}, **options)
 
 
+@pytest.mark.slow
 def test_a_race_drops_the_erratic_variant_and_a_resume_agrees():
     for options in ({}, {"resume": True}):
         ranking = raced("score^4", **options).ranking()

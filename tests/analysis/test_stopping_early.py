@@ -30,6 +30,7 @@ def test_a_baseline_alone_prints_the_comparison_with_the_earlier_namesake(capsys
     assert "Worse: main" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_clear_gain_stops_and_is_finished_for_that_comparison_alone():
     old, new, comparison = raced([0, 1] * 100, [1] * 200)
     ran = {int(each.dataset_example_id) for each in new.runs.values()}
@@ -56,6 +57,7 @@ def test_equal_systems_run_to_the_end():
     assert (new.status, comparison.verdict) == ("COMPLETED", "inconclusive")
 
 
+@pytest.mark.slow
 def test_a_gain_in_accuracy_does_not_stop_a_loss_in_safety_as_better():
     old = [{"accuracy": n % 4 > 1, "safety": True} for n in range(400)]
     new = [{"accuracy": n % 4 > 0, "safety": n % 25 > 1} for n in range(400)]

@@ -57,6 +57,7 @@ def test_on_pandalm_dropping_the_rare_class_fails_the_gate():
     assert [cell[0] for cell in found.confusion["0"].values()] == [32, 35, 38]
 
 
+@pytest.mark.slow
 def test_a_classifier_is_judged_in_the_family_with_its_confusion_and_its_regressions(cli):
     old, new = both()
     comparison = eb.compare(old, new, summary_evaluators={"f1": classification(score="f1")})

@@ -173,6 +173,7 @@ def pasted(questions, times, **fields):
     ]
 
 
+@pytest.mark.slow
 def test_copies_count_once_unless_a_task_can_tell_them_apart():
     def units(task, examples=None):
         examples = examples or pasted(5, 8)
@@ -245,6 +246,7 @@ def test_a_race_weighs_clusters_by_size_and_a_resume_keeps_it():
     assert runs(race=True, margin=0.1) == runs(resume=True) < runs(resume=True, race=False) == 80
 
 
+@pytest.mark.slow
 def test_labels_that_follow_the_judges_flags_are_weighted_by_its_verdicts():
     rng = random.Random(0)
     truth = [rng.random() < 0.6 for _ in range(400)]

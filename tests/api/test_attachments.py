@@ -88,6 +88,7 @@ def test_what_cannot_be_attached_is_refused(folder):
         run(pictures(), flip, experiment_metadata={"logo": eb.Attachment(PNG)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgres", "remote"])
 def test_every_store_keeps_them_until_their_last_use_is_deleted(kind, home):
     def check(client):
@@ -181,6 +182,7 @@ def test_an_export_carries_the_bytes(suffix, script):
     assert outputs(imported) == [[flip({"image": eb.Attachment(PNG)}), LOOKALIKES]]
 
 
+@pytest.mark.slow
 def test_a_copy_a_baseline_and_a_dry_run_carry_them(cli):
     experiment = run(pictures(), flip)
     gc.collect()

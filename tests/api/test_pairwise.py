@@ -59,6 +59,7 @@ def test_it_asks_in_both_orders_and_asking_again_is_free(model, concurrency):
     assert len(model.requests) == 20
 
 
+@pytest.mark.slow
 def test_another_model_or_prompt_is_asked_afresh(model):
     model.respond = prefers_larger
     old, new = giving([1]), giving([2])
@@ -91,6 +92,7 @@ def test_failed_runs_lose_and_equal_outputs_tie_without_asking(model):
     assert (found.judged, model.requests) == (0, [])
 
 
+@pytest.mark.slow
 def test_examples_pair_by_id_and_content_across_stores(model):
     model.respond = prefers_larger
     changed = numbers(5)[:0:-1]

@@ -250,6 +250,7 @@ def test_a_key_stays_the_same_from_release_to_release(home):
         assert store.execute("SELECT key FROM cache").fetchall() == [(pinned,)]
 
 
+@pytest.mark.slow
 def test_only_calls_that_generate_or_embed_are_cached(model, llm, asked):
     model.respond = lambda body: {"id": "x", "data": [{"embedding": [1.0, 0.0]}] * 2, "output": [1]}
 
@@ -398,6 +399,7 @@ def test_failed_code_asks_anew_for_its_last_reply_and_a_retry_for_all(llm, asked
     assert asked(numbers(1), task, retries=1)[1] == 1 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", ["client", "function"])
 def test_a_typo_costs_other_code_nothing(model, llm, asked, cli, wrapped):
     @eb.cached
@@ -705,6 +707,7 @@ def slowly(model, seconds=0.1):
     model.respond = lambda body: time.sleep(seconds) or respond(body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "streamed", "async", "function"])
 def test_variants_that_ask_at_once_pay_once_for_a_shared_step(model, llm, kind):
     slowly(model)
@@ -772,6 +775,7 @@ def test_a_sweep_says_what_it_replayed_and_which_variants_did_not_differ(
     assert "Nothing new was measured" in eb.compare(*found.experiments[:2]).warnings[0]
 
 
+@pytest.mark.slow
 def test_a_race_does_not_claim_to_have_saved_what_the_cache_holds(llm, traced, capsys):
     def task(input, is_right):
         return bool(ask(llm, input)) and is_right

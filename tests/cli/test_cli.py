@@ -70,6 +70,7 @@ def test_a_failed_run_exits_1_and_resume_needs_only_the_name(cli, home):
     }
 
 
+@pytest.mark.slow
 def test_resume_finds_summary_ready_made_and_rescored_evaluators(cli, home):
     (home / "down").touch()
     scorers = ("-e", "bot.py:BOTH", "-e", "evalbook.evaluators:exact_match")

@@ -205,6 +205,7 @@ def test_state_is_no_reason_to_refuse_and_a_doubt_is_a_warning(far, bot, log):
     assert "'client' is not the same" in log.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_long_wait_for_workers_is_announced(log, monkeypatch):
     monkeypatch.setattr("evalbook.engine.workers.starting._QUIET_SECONDS", 0)
     assert outputs(run(numbers(1), abs, executor="processes", logger=log)) == [0]
@@ -271,6 +272,7 @@ def test_a_wrong_executor_is_refused(options):
         run(numbers(1), abs, **options)
 
 
+@pytest.mark.slow
 def test_a_dask_worker_without_evalbook_is_named_as_the_cause():
     def uninstall():
         import sys

@@ -245,6 +245,7 @@ def test_of_two_resumes_that_race_only_one_runs(log):
     assert len(calls) == len(refusals) == 1 and "already running" in refusals[0]
 
 
+@pytest.mark.slow
 def test_a_busy_store_is_waited_for(home):
     dataset = eb.create_dataset("d", numbers(5))
     with closing(sqlite3.connect(home / "store.db", check_same_thread=False)) as other:

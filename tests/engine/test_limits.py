@@ -33,6 +33,7 @@ def hang():
     released.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", [True, False])
 def test_a_timeout_with_two_retries_makes_three_attempts(sync, hang, quick_back_off):
     calls = []
@@ -50,6 +51,7 @@ def test_a_timeout_with_two_retries_makes_three_attempts(sync, hang, quick_back_
     assert [span.status for span in eb.get_trace(failed.trace_id)] == ["ERROR"] * 4
 
 
+@pytest.mark.slow
 def test_each_evaluator_has_its_own_timeout_and_retries(hang, quick_back_off):
     calls = Counter()
 
@@ -93,6 +95,7 @@ def test_a_hung_sync_task_fails_alone_and_the_process_exits(script):
     assert printed == "['COMPLETED', 'FAILED', 'COMPLETED', 'COMPLETED']"
 
 
+@pytest.mark.slow
 def test_too_many_hung_threads_stop_the_experiment(hang, monkeypatch):
     monkeypatch.setattr(threads, "MAX_HUNG_THREADS", 4)
     with pytest.raises(eb.EvalbookError, match="never returned"):
@@ -150,6 +153,7 @@ def test_each_librarys_429_is_read(model, library):
         assert not failure_of(call).throttled
 
 
+@pytest.mark.slow
 def test_a_429_pauses_every_worker_uses_no_retry_and_is_not_latency(model, log):
     call, arrivals, together = callers(model.url)["openai"], [], threading.Barrier(5, timeout=30)
 
@@ -173,6 +177,7 @@ def test_a_429_pauses_every_worker_uses_no_retry_and_is_not_latency(model, log):
     assert len(log.warnings) == 1 and "429" in log.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_judge_behind_a_tight_limit_scores_every_run(model):
     call, served, turn = callers(model.url)["openai"], [], threading.Lock()
 
@@ -201,6 +206,7 @@ def test_waiting_has_a_limit(model, monkeypatch, headers, most):
     assert 3 <= len(model.requests) <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scoring_seconds", "is_free"), [(0, True), (0.005, False)])
 def test_only_a_run_whose_scoring_is_free_lets_another_start(scoring_seconds, is_free):
     now, most = Counter(), Counter()

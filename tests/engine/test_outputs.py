@@ -109,6 +109,7 @@ def test_an_error_that_cannot_be_printed_or_encoded_is_still_stored():
     assert errors[0] == "ValueError: \\udc80\x00" and errors[1].startswith("Unprintable")
 
 
+@pytest.mark.slow
 @given(
     st.recursive(
         st.none()

@@ -50,6 +50,7 @@ def test_an_evaluator_that_never_scores_replaces_nothing(edited, log):
     assert scores(first) == [0.5] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["store.db", "postgres", "server"])
 def test_one_new_score_replaces_all_old_ones_and_no_error_is_lost(where, request, monkeypatch):
     calls = []

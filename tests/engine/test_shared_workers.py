@@ -52,6 +52,7 @@ def most_at_once(experiment):
     return sorted(most.values())
 
 
+@pytest.mark.slow
 def test_async_calls_go_beyond_the_threads_and_keep_to_the_concurrency(shared, home):
     has_met = meeting(home, 40)
 
@@ -88,6 +89,7 @@ def test_plain_processes_still_make_one_call_at_a_time():
     assert set(most_at_once(run(numbers(20), task, executor="processes", concurrency=20))) == {1}
 
 
+@pytest.mark.slow
 def test_a_timeout_spares_the_calls_that_share_the_worker(shared, home):
     def task(input):
         with (home / "calls").open("a") as calls:
@@ -99,6 +101,7 @@ def test_a_timeout_spares_the_calls_that_share_the_worker(shared, home):
     assert sorted(map(int, (home / "calls").read_text().split())) == list(range(60))
 
 
+@pytest.mark.slow
 def test_the_budget_is_passed_by_the_calls_in_flight_at_most(shared):
     async def task(input):
         usage = {"gen_ai.request.model": "m", "gen_ai.usage.input_tokens": 1}

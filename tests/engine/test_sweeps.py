@@ -147,6 +147,7 @@ def test_a_429_holds_up_only_the_variant_that_got_it(concurrency):
     assert done == {"busy": 40, "free": 40}
 
 
+@pytest.mark.slow
 def test_a_race_drops_the_beaten_and_says_what_that_saved(capsys):
     grid = {"share": [0.1, 0.9, 0.3]}
     found = sweep(numbers(200), accurate, [correct], grid=grid, race=True, progress=True)

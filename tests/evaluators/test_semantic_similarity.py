@@ -46,6 +46,7 @@ def test_the_end_of_a_long_text_counts(local):
     assert near.score > far.score + 0.1
 
 
+@pytest.mark.slow
 def test_a_model_is_read_from_a_folder(local, home):
     from huggingface_hub import try_to_load_from_cache
 

@@ -331,6 +331,7 @@ def test_the_calls_of_a_failed_attempt_do_not_count_and_spans_are_no_output():
         ev.tool_calls()(output=spans, expected=[])
 
 
+@pytest.mark.slow
 def test_a_catastrophic_pattern_times_out_and_its_thread_ends():
     before = set(threading.enumerate())
     examples = [{"input": "a" * 80 + "!"}, {"input": "aa"}]
@@ -395,6 +396,7 @@ SYNTAX += [
 SYNTAX += [r"(?i:a)", r"(?-i:a)", r"(?a:\w)", r"(?(1)a|b)", r"(?s:.)", " "]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     st.lists(st.sampled_from(SYNTAX), max_size=5).map("".join),

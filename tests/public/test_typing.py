@@ -42,6 +42,7 @@ def test_pyright_refuses_exactly_the_wrong_lines(home):
     assert {each["range"]["start"]["line"] + 1 for each in found} == WRONG, printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run_experiment", "async_run_experiment"])
 def test_an_editor_shows_the_parameters_and_the_result(name, home, monkeypatch):
     function = getattr(eb, name)

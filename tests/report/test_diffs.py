@@ -93,6 +93,7 @@ def test_numbers_keep_the_digits_that_matter():
     assert "1 to 0.9997" in str(eb.compare(replayed([1, 1]), replayed([1, 0.9997])))
 
 
+@pytest.mark.slow
 def test_the_terminal_shows_where_outputs_differ_and_which_score_is_a_mean():
     def printed(old, new):
         right = {"right": lambda output: output == old[0]}

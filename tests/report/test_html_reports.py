@@ -98,6 +98,7 @@ def test_a_report_of_huge_outputs_stays_small_and_says_what_it_left_out(cli, hom
         assert "1,000 characters left out" in report
 
 
+@pytest.mark.slow
 def test_reports_are_written_from_a_server_as_from_a_file(cli, home):
     replayed([1, 1, 1, 1], name="old")
     replayed([1, 0.5, CRASH, "unreadable"], name="new")
@@ -138,6 +139,7 @@ def test_a_report_needs_no_server_and_jinja_waits_for_it(script):
     assert printed.endswith("False True")
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_commands_that_lead_to_the_comparison(cli, home):
     lines = cli("demo", "--client", "demo.db").stderr.splitlines()
     [command] = (line.split()[1:] for line in lines if "--html" in line)

@@ -41,6 +41,7 @@ def pair(evaluator=judged, context=CONTEXT, **options):
     return [run(dataset, tasks[it], evaluators, experiment_name=it, **options) for it in tasks]
 
 
+@pytest.mark.slow
 def test_every_form_gives_the_reason_beside_a_regression():
     found = eb.compare(*pair())
     change = found.regressions("judged")[0]

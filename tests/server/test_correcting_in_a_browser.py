@@ -166,6 +166,7 @@ def test_an_edit_keeps_attachments(browser, url, home):  # noqa: F811
     assert (kept.data, kept.name) == (b"%PDF-1.7 ...", "請求書 1.pdf")
 
 
+@pytest.mark.slow
 def test_only_an_editor_corrects_and_the_version_says_who(url):
     long = "長" * 400_000
     for role, status in (("labeller", 403), ("editor", 303)):

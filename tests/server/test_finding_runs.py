@@ -65,6 +65,7 @@ FOUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["output", "input"])
 def test_a_search_reads_values_and_not_their_json(site, place):
     examples = [
@@ -119,6 +120,7 @@ def test_the_overview_lists_the_weakest_runs(site):
     assert re.findall(r'href="/runs/\w+-(\d+)-', page) == ["2", "3", "1", "0"]
 
 
+@pytest.mark.slow
 def test_next_run_walks_the_list_that_it_came_from(site):
     replayed([(0.5, 0), (CRASH, 1), (0.5, "unreadable"), (0, 0.5)], name="it")
     queries = [{}, {"max": 0.5}, {"q": "0.5"}, {"status": "completed", "sort": "-score"}]

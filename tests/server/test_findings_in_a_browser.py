@@ -47,6 +47,7 @@ def test_a_finding_opens_its_examples_and_is_saved_as_a_split(browser, url):  # 
         expect(page.locator(".matrix .worse")).to_have_text(["60 to 0", "0 to 60"])
 
 
+@pytest.mark.slow
 def test_reports_hold_the_findings(url, cli, home):
     for command in ("compare old new", "experiments show new"):
         cli(*command.split(), "--html", "report.html")
@@ -55,6 +56,7 @@ def test_reports_hold_the_findings(url, cli, home):
         assert "<i>" not in report and "<form" not in report
 
 
+@pytest.mark.slow
 def test_a_sample_is_not_saved_and_a_stale_finding_is_not_found(url, monkeypatch):
     monkeypatch.setattr(explanation, "_QUICK_EXAMPLES", 90)
     sampled, whole = (httpx.get(url + PAIR + more).text for more in ("", "&search=all"))

@@ -34,6 +34,7 @@ def everything(location):
     return experiments, runs, examples, store_of(eb.Client(location)).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_a_backup_of_a_served_store_restores_everything(kind, request, monkeypatch):
     location = request.getfixturevalue("postgres") if kind == "postgres" else "team.db"

@@ -21,6 +21,7 @@ def site(api_key=None):
     return TestClient(app, "http://127.0.0.1", follow_redirects=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_keys_are_made_listed_and_revoked_through_a_server(kind, request, cli, monkeypatch):
     location = request.getfixturevalue("postgres") if kind == "postgres" else "team.db"

@@ -55,6 +55,7 @@ def test_phoenixs_route_cannot_put_a_score_in_a_labels_place(team):
     assert labels(experiment, team()) == {("first", 1), ("second", 0)}
 
 
+@pytest.mark.slow
 def test_a_copy_cannot_put_a_score_in_a_labels_place(team, cli):
     experiment = run(numbers(1), double)
     cli("copy", experiment.id, team("first"))
@@ -64,6 +65,7 @@ def test_a_copy_cannot_put_a_score_in_a_labels_place(team, cli):
     assert labels(experiment, team()) == {("second", 0)}
 
 
+@pytest.mark.slow
 def test_a_copied_label_stays_one_persons_there_and_back(team, cli):
     experiment, url = run(numbers(1), double), team("first")
     its_run = only_run(experiment).id
@@ -82,6 +84,7 @@ def test_a_copied_label_stays_one_persons_there_and_back(team, cli):
     assert labels(experiment, url) == {("first", 3)}
 
 
+@pytest.mark.slow
 def test_nobody_signs_a_nameless_label_that_the_server_had(team, cli):
     experiment = run(numbers(1), double, client=team())
     eb.add_evaluation(only_run(experiment), "quality", 1)
@@ -101,6 +104,7 @@ def test_a_copy_names_the_tags_that_it_leaves(cli):
     assert json.loads(cli("copy", experiment.id, "b.db", "--json").stdout)["tags_left"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["scoring again", "Phoenix's route", "a copy"])
 def test_an_experiment_shows_who_replaced_its_scores(team, cli, how):
     def rescored():

@@ -53,6 +53,7 @@ def test_search_text_stays_text(any_site):
     assert "2 examples" in text_of(page) and "100%" not in text_of(page)
 
 
+@pytest.mark.slow
 def test_runs_are_filtered_sorted_and_paged(any_site):
     replayed([0.5, CRASH, 1, "unreadable", 0, "odd"] + [0.25] * 60, name="mixed")
 
@@ -132,6 +133,7 @@ def test_a_wrong_address_is_explained(site, home):
         assert (response.status_code, hint in text_of(response)) == (status, True), address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outputs",
     [
@@ -190,6 +192,7 @@ def run_to_label(site, name, at):
     return re.search(r'name="run" value="([^"]+)"', page.text)[1]
 
 
+@pytest.mark.slow
 def test_the_sample_is_a_lasting_shuffle_of_the_judged_runs(site):
     experiment = replayed([CRASH, "unreadable"] + [n % 2 for n in range(20)], name="judged")
     order = [run_to_label(site, "judged", at) for at in range(1, 21)]

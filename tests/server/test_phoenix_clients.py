@@ -54,6 +54,7 @@ def run_words(phoenix, task, name):
     )
 
 
+@pytest.mark.slow
 def test_their_experiments_are_summarised_compared_traced_and_exported(phoenix):
     run_words(phoenix, fears_bees, "old")
     run_words(phoenix, shout, "new")
@@ -67,6 +68,7 @@ def test_their_experiments_are_summarised_compared_traced_and_exported(phoenix):
     assert [span.name for span in eb.get_trace(trace_id, client="copy.db")] == ["Task: fears_bees"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumer", ["phoenix", "evalbook"])
 def test_either_side_resumes_only_the_failure(phoenix, resumer):
     ran, seen = run_words(phoenix, fears_bees, "broken"), []
@@ -84,6 +86,7 @@ def test_either_side_resumes_only_the_failure(phoenix, resumer):
     assert (seen, eb.get_experiment("broken").summary().metrics["correct"].mean) == (["bee"], 1)
 
 
+@pytest.mark.slow
 def test_evalbook_scores_afresh_what_they_scored(phoenix):
     run_words(phoenix, shout, "theirs")
     scored = eb.evaluate_experiment("theirs", {"correct": lambda output: 0.5}, progress=False)
@@ -114,6 +117,7 @@ def test_a_frames_dotted_columns_nest(phoenix):
     assert (example.output, example.metadata) == ({"c": "6"}, {})
 
 
+@pytest.mark.slow
 def test_the_printed_link_shows_a_name_as_text(phoenix):
     ran = run_words(phoenix, shout, "<b>loud</b>")
     link = phoenix.experiments.get_experiment_url(ran["dataset_id"], ran["experiment_id"])

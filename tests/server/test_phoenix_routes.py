@@ -155,6 +155,7 @@ def test_a_long_answer_is_whole(http):
     assert [example["input"] for example in examples] == inputs
 
 
+@pytest.mark.slow
 def test_bad_input_is_refused_with_its_cause_and_stores_nothing(http):
     def upload_csv(packed):
         file = "rows.csv", packed, "text/csv", {"content-encoding": "gzip"}

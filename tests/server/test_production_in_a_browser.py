@@ -122,6 +122,7 @@ def test_the_pages_filter_and_fit_a_phone(browser, url, sent):  # noqa: F811
         assert fits()
 
 
+@pytest.mark.slow
 def test_a_wrong_request_is_explained_and_adds_nothing(url, sent):
     address = f"{url}/traces/{trace_id(3)}"
     answer = {"dataset": "d", "expected": '{"a": 1', "is_json": "on"}

@@ -131,6 +131,7 @@ def test_every_route_and_store_call_with_no_key_a_revoked_key_and_each_role(keys
     assert eb.list_experiments() == []
 
 
+@pytest.mark.slow
 def test_an_editor_runs_resumes_rescores_reuses_and_imports_but_does_not_delete(team):
     url, broken = team("editor"), eb.create_dataset("n", numbers(3), client=team("editor"))
     first = run(broken, lambda input: 2 * input * input // input, [correct])
@@ -162,6 +163,7 @@ def test_an_editors_failed_import_leaves_nothing(team):
     assert (eb.list_experiments(), eb.list_datasets()) == ([], [])
 
 
+@pytest.mark.slow
 def test_an_editors_calls_cannot_stand_in_for_deleting(team):
     def traced(input):
         with trace.get_tracer("test").start_as_current_span("step"):
@@ -192,6 +194,7 @@ def test_an_editors_calls_cannot_stand_in_for_deleting(team):
     assert [span.name for span in store.spans([trace_id])] == ["step"]
 
 
+@pytest.mark.slow
 def test_a_labeller_stores_labels_and_nothing_else(team):
     experiment = run(numbers(2), double, [correct, lambda output: {"name": "named", "score": 1}])
     url, run_id = team("labeller"), next(iter(experiment.runs))
@@ -218,6 +221,7 @@ def test_a_labeller_stores_labels_and_nothing_else(team):
     assert experiment.runs[run_id].evaluations["polite"].result.score == 1
 
 
+@pytest.mark.slow
 def test_the_server_says_who_made_what_and_a_copy_keeps_it(team, cli, keys):
     made = run(eb.create_dataset("n", numbers(2), client=team("editor")), double)
     assert made.created_by == "the editor"

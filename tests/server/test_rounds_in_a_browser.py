@@ -68,12 +68,14 @@ def test_a_round_labelled_by_keyboard_gives_the_librarys_figures(browser, url): 
         expect(page.locator("#mistakes tbody tr").first).to_contain_text("It reads well.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cells", ["120", "x", "٣", "-1"])
 def test_a_round_of_other_runs_is_refused(url, cells):
     answer = httpx.get(f"{url}/compare/labels?{PAIR}&round={cells}")
     assert (answer.status_code, "Start a new one" in answer.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_a_pair_is_stored_whole_or_not_at_all(url):
     form = {"pair": "5", "value.a": "1", "value.b": "many"}
     assert httpx.post(f"{url}/compare/labels?{PAIR}&round=5", data=form).status_code == 400

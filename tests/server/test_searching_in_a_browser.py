@@ -54,6 +54,7 @@ def test_every_search_box_finds_other_spellings(browser, location, cli):  # noqa
                 expect(page.locator("tbody tr")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_all_spellings_find_each_other_in_values_errors_and_labels(location):
     def fail(input):
         raise ValueError(TEXTS[input])
@@ -72,6 +73,7 @@ def test_all_spellings_find_each_other_in_values_errors_and_labels(location):
         assert store.find_runs(record, RunFilter(**{field: "kiss é " * 280}), 0, 50) == ([], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["0001", "0002"])
 def test_a_store_of_an_earlier_format_is_searched_the_same(home, name):
     shutil.copy(ROOT / "tests" / "formats" / f"{name}.db", home / "store.db")

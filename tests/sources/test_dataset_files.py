@@ -205,6 +205,7 @@ def test_a_refusal_names_the_file_the_place_and_the_fix_and_stores_nothing(case)
     assert eb.list_datasets() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), [("a.csv", "q\n%s"), ("a.jsonl", '{"q": "%s"}')])
 def test_a_cell_over_the_limit_is_refused(name, form):
     with pytest.raises(eb.DataError, match="over the limit of 32,000,000 characters"):
@@ -262,6 +263,7 @@ def test_shared_text_counts_in_every_cell_that_shows_it():
         read("a.xlsx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "form", "item", "options"),
     [

@@ -127,6 +127,7 @@ def test_logs_that_cannot_be_read_say_why():
     assert eb.list_experiments() == eb.list_datasets() == []
 
 
+@pytest.mark.slow
 def test_every_system_of_public_promptfoo_results_has_its_passes():
     path = public_data("promptfoo-results/multiplication.first20.json")
     with pytest.raises(eb.DataError, match=r"20 systems.*'openai:o3'"):
@@ -291,6 +292,7 @@ def test_assertions_that_share_a_metric_are_averaged(parts, total, grading, mean
     assert promptfoo_scores(parts, {"tone": total}, **grading)["tone"] == mean
 
 
+@pytest.mark.slow
 def test_a_log_that_would_fill_memory_is_refused_with_advice_that_fits():
     header = members(LOGS / "new.eval")["header.json"]
     sample = {"id": 1, "input": "?", "metadata": {"a": [0] * 3_000_000}}

@@ -70,6 +70,7 @@ def test_expected_values_repetitions_and_errors_come_from_named_columns(cli, by)
     ]
 
 
+@pytest.mark.slow
 def test_two_shuffled_files_compare_by_one_command_and_leave_nothing(cli, home, monkeypatch):
     monkeypatch.delenv("EVALBOOK_URL")
     problems = lines("gsm8k/example_model_solutions.jsonl")
@@ -123,6 +124,7 @@ def test_a_cell_in_doubt_is_refused_and_nothing_is_stored(rows, message):
     assert eb.list_experiments() == eb.list_datasets() == []
 
 
+@pytest.mark.slow
 def test_what_a_file_does_not_say_stays_unknown(cli):
     experiment = imported(table("id,output,score\n1,a,1\n2,b,0\n"), name="old")
     summary = experiment.summary()
@@ -269,6 +271,7 @@ def test_a_datasets_export_needs_a_column_of_outputs():
     assert only_run(experiment).evaluations["correct"].result.score == 1
 
 
+@pytest.mark.slow
 def test_the_command_line_imports_checks_and_ranks_files(cli):
     Path("judge.py").write_text("def same(output, expected):\n    return output == expected\n")
     for name, reply in (("old.csv", "x"), ("new.csv", "y")):

@@ -29,11 +29,13 @@ def test_two_planted_words_are_found_and_no_near_duplicate(questions):
     assert rate(partial(simulation["two_words"], questions, ("%", "minutes")), 3).tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_without_a_planted_slice_findings_are_rare(questions):
     rates = [rate(trial, 20) for trial in simulation["null_trials"](questions).values()]
     assert np.mean(rates) <= 0.08
 
 
+@pytest.mark.slow
 def test_macro_f1_is_rarely_called_between_equals_and_is_worse_without_a_class():
     assert rate(partial(simulation["f1_is_called"], loses_class=False), 40) <= 0.1
     assert rate(partial(simulation["f1_is_called"], loses_class=True), 3) == 1

@@ -82,6 +82,7 @@ def test_a_mean_has_the_reference_interval(right, n, low, high):
     assert [metric.mean, *metric.interval] == near([right / n, low, high])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("improved", "regressed", "n", "interval", "t_interval", "p"),
     GSM8K_PAIRS + GSM8K_SAMPLES + TAU_BENCH_PAIRS,
@@ -102,6 +103,7 @@ def test_holm_has_the_reference_values():
     assert holm([row[-1] for row in GSM8K_PAIRS]) == pytest.approx(adjusted, rel=1e-5, abs=0)
 
 
+@pytest.mark.slow
 def test_each_gsm8k_system_beats_the_weaker_ones():
     rows = records("gsm8k/example_model_solutions.jsonl")
     systems = ("6b_finetuning", "175b_finetuning", "6b_verification", "175b_verification")
@@ -110,6 +112,7 @@ def test_each_gsm8k_system_beats_the_weaker_ones():
     assert {each.verdict for each in found} == {"better"}
 
 
+@pytest.mark.slow
 def test_tau_bench_has_the_published_pass_rates_and_no_trial_beats_another():
     rows = records("tau-bench/gpt-4o-airline.jsonl")
     reward = {(row["task_id"], row["trial"]): row["reward"] for row in rows}
@@ -143,6 +146,7 @@ def test_equal_clusters_give_the_t_interval_of_their_means():
     assert found.interval == near(student(means.mean(), stats.sem(means), 11))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", simulation["DESIGNS"])
 def test_identical_systems_are_seldom_told_apart(name):
     design = simulation["DESIGNS"][name]
@@ -152,11 +156,13 @@ def test_identical_systems_are_seldom_told_apart(name):
     assert simulation["verdict_rate"](design, 3, drop=0.3) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", simulation["QUANTITIES"])
 def test_intervals_cover_from_fifty_examples(name):
     assert 0.93 <= simulation["coverage"](*simulation["QUANTITIES"][name], 50, 2000) <= 0.98
 
 
+@pytest.mark.slow
 def test_gsm8ks_largest_gap_stops_within_fifty_examples():
     stops = simulation["gsm8k_stops"](public_data("gsm8k/example_model_solutions.jsonl"), 60)
     assert statistics.median(each.paired for each in stops) <= 50

@@ -122,6 +122,7 @@ def test_the_current_format_has_a_fixture_with_its_columns():
             assert found == table.columns.keys(), "Run tests/formats/make.py."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("description", "size"), [("Read from quiz.csv", 1), ("Read from a book", 3), ("", 3)]
 )

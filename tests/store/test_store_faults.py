@@ -136,6 +136,7 @@ def running_elsewhere(store, **changes):
     return owner
 
 
+@pytest.mark.slow
 def test_silence_is_not_death_while_the_store_is_locked(location):
     experiment, store = run(numbers(1), double, client=location), store_of(eb.Client(location))
     running_elsewhere(store)
@@ -144,6 +145,7 @@ def test_silence_is_not_death_while_the_store_is_locked(location):
     assert eb.get_experiment_info(experiment).status == "INTERRUPTED"
 
 
+@pytest.mark.slow
 def test_a_long_wait_for_the_lock_is_announced_once(caplog, monkeypatch):
     monkeypatch.setattr(sqlite, "NOTICE_SECONDS", 0)
     eb.create_dataset("d", numbers(1))
@@ -188,6 +190,7 @@ def test_a_withdrawn_label_is_as_if_never_given(location):
     assert (names, len(experiment.evaluation_runs)) == ([["asks", "good"], ["asks"]], 3)
 
 
+@pytest.mark.slow
 def test_an_interrupted_scoring_shows_only_new_scores_everywhere(location, cli):
     def old(input):
         return [{"name": "a", "score": 1 / (3 - input)}, {"name": "dropped", "score": 0}]
@@ -220,6 +223,7 @@ def test_an_interrupted_scoring_shows_only_new_scores_everywhere(location, cli):
     assert [row.name for row in store.evaluations(record.id, [2, 3], outdated=True)] == ["a", "a"]
 
 
+@pytest.mark.slow
 def test_fields_of_a_newer_release_outlive_a_write(location):
     def stored():
         with engine_of(location).connect() as connection:
@@ -268,6 +272,7 @@ def test_a_closed_client_holds_no_connection(postgres, kind):
         assert len(list(dataset)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["main.db", "whole.db"])
 def test_a_file_that_is_only_read_is_not_held_open(home, name):
     with eb.Client("whole.db") as client:

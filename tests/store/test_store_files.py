@@ -66,6 +66,7 @@ def test_reading_creates_nothing(location, home):
     assert inspect(engine_of(location)).get_table_names() == []
 
 
+@pytest.mark.slow
 def test_the_migrations_make_exactly_the_tables(location):
     def plain(part):
         """A migration can add a column only at the end, and every statement names its columns."""
@@ -111,6 +112,7 @@ def test_a_file_that_is_not_our_store_is_refused_and_untouched(kind, home):
     assert (path.read_bytes(), list(home.glob("other.db*"))) == (before, [path])
 
 
+@pytest.mark.slow
 def test_a_deleted_or_replaced_file_is_noticed(home):
     elsewhere = run(numbers(2), double, client="elsewhere.db")
     elsewhere.export("export.db")
@@ -126,6 +128,7 @@ def test_a_deleted_or_replaced_file_is_noticed(home):
     assert [each.id for each in eb.list_datasets()] == [elsewhere.dataset_id]
 
 
+@pytest.mark.slow
 def test_small_edits_store_little(home):
     rows = numbers(2000)
     eb.create_dataset("d", rows)
@@ -159,6 +162,7 @@ def old_positions(gap):
     return kept.map(lambda ranks: [gap * rank if rank > 0 else datasets.NEW for rank in ranks])
 
 
+@pytest.mark.slow
 @given(old_positions(1) | old_positions(3) | old_positions(datasets.GAP))
 def test_positions_rise_even_without_room(old):
     placed = datasets.place(old)

@@ -54,6 +54,7 @@ def bound_by_permissions():
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fixture", "journal", "folder_mode", "file_mode"),
     [
@@ -76,6 +77,7 @@ def test_a_read_only_store_reads_whole(home, fixture, journal, folder_mode, file
     assert (path.read_bytes(), list(folder.iterdir())) == (before, [path])
 
 
+@pytest.mark.slow
 def test_a_read_only_store_is_read_with_its_log(home):
     (folder := home / "mount").mkdir()
     with closing(sqlite3.connect(copy_of(FORMATS[0], home / "old.db", "WAL"))) as connection:
