@@ -7,6 +7,8 @@ import textwrap
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
+from sending import request, saved
+from servers import postgres_server, served
 from support import Log, ModelServer
 
 from evalbook.cli import main
@@ -61,6 +63,24 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture
+def send(cli):
+    """Store production's spans, which `sending` makes."""
+    return lambda *spans, **more: cli("traces", "import", saved(request(*spans, **more))).stdout
+
+
+@pytest.fixture(params=["sqlite", "postgres", "remote"])
+def anywhere(request, home, monkeypatch):
+    """Each kind of store, as the default."""
+    if request.param == "sqlite":
+        yield
+        return
+    is_remote = request.param == "remote"
+    with served(home / "store.db") if is_remote else postgres_server().database() as url:
+        monkeypatch.setenv("EVALBOOK_URL", url)
+        yield
 
 
 @pytest.fixture

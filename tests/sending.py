@@ -61,3 +61,15 @@ def request(*spans, project="shop", resource=()):
 def saved(*requests, name="traces.jsonl"):
     Path(name).write_text("".join(json.dumps(each) + "\n" for each in requests))
     return name
+
+
+def turn(trace, session, input, output=None, attributes=(), **how):
+    """A request of a session, by default `trace` minutes after `NOON`."""
+    known = said(input, output) | ({"session.id": session} if session else {}) | dict(attributes)
+    return span(trace, trace, None, known, **{"at": 60 * trace} | how)
+
+
+def rating(name, score=None, **more):
+    """OpenTelemetry's event for a score."""
+    fields = {"name": name} | ({} if score is None else {"score.value": score}) | more
+    return "gen_ai.evaluation.result", {f"gen_ai.evaluation.{k}": v for k, v in fields.items()}

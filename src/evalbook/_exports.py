@@ -45,7 +45,8 @@ from evalbook.api.running import (
     run_experiment,
 )
 from evalbook.api.sweeps import async_sweep, sweep
-from evalbook.api.traces import delete_traces, get_trace, get_traces, list_projects
+from evalbook.api.trace_scores import async_evaluate_traces, evaluate_traces
+from evalbook.api.traces import delete_traces, get_sessions, get_trace, get_traces, list_projects
 from evalbook.attachments import Attachment
 from evalbook.binding.evaluator import Evaluator, as_evaluator
 from evalbook.datasets.curation import DatasetDiff
@@ -129,6 +130,7 @@ __all__ = [
     "agreement",
     "as_evaluator",
     "async_evaluate_experiment",
+    "async_evaluate_traces",
     "async_import_experiment",
     "async_resume_experiment",
     "async_run_experiment",
@@ -142,10 +144,12 @@ __all__ = [
     "delete_experiment",
     "delete_traces",
     "evaluate_experiment",
+    "evaluate_traces",
     "get_dataset",
     "get_experiment",
     "get_experiment_info",
     "get_experiment_runs",
+    "get_sessions",
     "get_sweep",
     "get_trace",
     "get_traces",

@@ -203,11 +203,12 @@ class Document(_FieldsByKey):
     metadata: Json
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Trace:
-    """One request that an application served, as its spans tell it."""
+    """One request that an application served, as its spans tell it, or a whole session."""
 
     trace_id: str
+    """Of a session, its last turn's."""
     project: str
     input: Json
     output: Json
@@ -219,6 +220,12 @@ class Trace:
     usage: Usage
     spans: list[Span] = field(repr=False)
     """Each before its children."""
+    attributes: dict[str, Json] = field(default_factory=dict)
+    """What its spans and their senders say of it, such as `service.version`, without content."""
+    evaluations: dict[str, EvaluationRun] = field(default_factory=dict)
+    """Evaluators' scores and feedback. Several of one name are averaged."""
+    turns: list["Trace"] = field(default_factory=list, repr=False)
+    """A session's traces, oldest first. Empty for a trace."""
 
 
 @dataclass(frozen=True, slots=True)

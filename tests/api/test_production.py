@@ -7,30 +7,13 @@ from datetime import date, timedelta
 
 import pytest
 from opentelemetry.trace import get_current_span
-from sending import NOON, request, said, saved, span, trace_id, used
-from servers import postgres_server, served
+from sending import NOON, said, span, trace_id, used
 from support import run
 
 import evalbook as eb
 from evalbook.api.client import store_of
 
 DAY = 86_400
-
-
-@pytest.fixture(params=["sqlite", "postgres", "remote"])
-def anywhere(request, home, monkeypatch):
-    if request.param == "sqlite":
-        yield
-        return
-    is_remote = request.param == "remote"
-    with served(home / "store.db") if is_remote else postgres_server().database() as url:
-        monkeypatch.setenv("EVALBOOK_URL", url)
-        yield
-
-
-@pytest.fixture
-def send(cli):
-    return lambda *spans, **more: cli("traces", "import", saved(request(*spans, **more))).stdout
 
 
 @pytest.fixture
@@ -137,7 +120,8 @@ def test_a_trace_is_added_once_and_its_answer_is_never_expected(shop):
     first, second, third = eb.get_traces("shop")
     dataset = eb.create_dataset("bad", [first, first])
     [example] = dataset
-    assert (example.output, example.metadata) == (None, {"trace_id": trace_id(3)})
+    described = {"user.id": 77, "vip": True, "service.name": "bot"}
+    assert (example.output, example.metadata) == (None, described | {"trace_id": trace_id(3)})
     dataset = dataset.add_examples([replace(example, output="14 天")])
     assert dataset.add_examples([first]).version_id == dataset.version_id
     dataset = dataset.add_examples(eb.get_traces("shop"))

@@ -11,7 +11,7 @@ import evalbook as eb
 from evalbook.api.client import ScratchClient
 from evalbook.cli import main
 from evalbook.server.app import create_app
-from evalbook.store.locations import scratch_store
+from evalbook.store.locations import ScratchStore
 
 PINNED = Path(__file__).with_suffix(".json")
 
@@ -25,7 +25,7 @@ def describe():
     for value in _results():
         found |= _members(type(value).__name__, type(value), value)
     found |= dict(_commands("evalbook", main))
-    for path, methods in create_app(scratch_store(), None).openapi()["paths"].items():
+    for path, methods in create_app(ScratchStore(), None).openapi()["paths"].items():
         found |= {f"{method.upper()} {path}": [] for method in methods}
     return dict(sorted(found.items()))
 

@@ -1,12 +1,13 @@
 """A store from each released format opens whole. A released format's file never changes."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import ExitStack, closing
 
 import pytest
 from opentelemetry import trace
-from sending import request, said, saved, span
+from sending import request, said, saved, span, trace_id
 from servers import postgres_server
 from sqlalchemy import MetaData, create_engine
 from support import ROOT, only_run
@@ -56,6 +57,8 @@ def write_fixture(path):
     )
     eb.add_evaluation(next(iter(experiment.runs.values())), "human", True)
     add_what_the_second_format_holds(path)
+    eb.evaluate_traces(eb.get_sessions("shop", client=path), {"length": lambda output: len(output)})
+    eb.add_evaluation(trace_id(1), "thumbs", False, client=path)
 
 
 @eb.cached
@@ -186,3 +189,25 @@ def test_what_the_second_format_added_reads_whole(fixture, open_copy, cli):
         assert only_run(eb.run_experiment("files", echo, params={"times": 1})).cached_calls == 0
     assert [trace.output for trace in eb.get_traces("shop")] == ["Ici."]
     assert "editor" in cli("keys", "list").stdout
+
+
+def test_the_traces_of_the_second_format_become_sessions_that_can_be_scored(open_copy):
+    columns = "trace_id, span_id, name, start_time, end_time, status, project, attributes, events"
+    turns = [
+        f"""('t{n}', 's', 'chat', {n}, {n + 1}, 'OK', 'shop', '{json.dumps(attributes)}', '[]')"""
+        for n in (1, 2)
+        for attributes in [said(f"q{n}", f"a{n}") | {"session.id": "s", "release": "A"}]
+    ]
+    open_copy(FORMATS[1], f"INSERT INTO spans ({columns}) VALUES {', '.join(turns)}")
+    lone, chat = eb.get_sessions("shop")
+    assert [message["content"] for message in chat.input] == ["q1", "a1", "q2"]
+    assert (lone.output, chat.output, chat.attributes["release"]) == ("Ici.", "a2", "A")
+    summary = eb.evaluate_traces([lone, chat], {"length": lambda output: len(output)})
+    assert summary.metrics["length"].mean == 3
+
+
+@pytest.mark.parametrize("fixture", FORMATS[2:], ids=lambda path: path.stem)
+def test_the_scores_of_the_third_formats_traces_read_whole(fixture, open_copy):
+    open_copy(fixture)
+    [session] = eb.get_sessions("shop", scores={"thumbs": False})
+    assert session.evaluations["length"].result.score == 4

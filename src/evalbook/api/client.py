@@ -4,7 +4,7 @@ import os
 import weakref
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-from evalbook.store.locations import for_pickle, open_store, resolve, scratch_store, without_secrets
+from evalbook.store.locations import ScratchStore, for_pickle, open_store, resolve, without_secrets
 from evalbook.store.protocol import ClosableStore, Store
 
 Holder = TypeVar("Holder")
@@ -57,7 +57,7 @@ class ScratchClient(Client):
     def __init__(self, home: Client | None = None) -> None:
         self._location = "(not recorded)"
         self._cache_location: str = cache_location_of(home or Client())
-        self._store = scratch_store()
+        self._store = ScratchStore()
         self.alive.add(self)
 
     def __deepcopy__(self, memo: object) -> "ScratchClient":

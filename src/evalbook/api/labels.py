@@ -1,5 +1,6 @@
 """People's labels on runs, and how far a judge agrees with them."""
 
+import re
 import weakref
 from dataclasses import replace
 
@@ -11,14 +12,16 @@ from evalbook.api.finding import ExperimentLike, file_reader, resolve
 from evalbook.arguments import require_alpha
 from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name, read_results
 from evalbook.errors import DataError, NotFoundError, UsageError
-from evalbook.records import EvaluationResult, EvaluationRun, Run
+from evalbook.records import EvaluationResult, EvaluationRun, Run, Trace
 from evalbook.rows.clock import now
 from evalbook.rows.results import Batch, EvaluationRow
+from evalbook.rows.traces import Feedback, evaluation_on, id_of, label_row
 from evalbook.store.callers import not_yours
 from evalbook.store.protocol import Store
-from evalbook.values import encode
+from evalbook.tracing.feedback import read_feedback_name
 
 _MAX_ANNOTATOR = 100
+_TRACE_ID = re.compile("[0-9a-fA-F]{32}")
 
 # Checking a name reads all of an experiment's evaluations. Once a label holds it, none can take it.
 _established: weakref.WeakKeyDictionary[Store, set[tuple[str, str, str]]]
@@ -26,7 +29,7 @@ _established = weakref.WeakKeyDictionary()
 
 
 def add_evaluation(
-    run: Run | str,
+    run: Run | Trace | str,
     name: str,
     result: object,
     *,
@@ -34,10 +37,10 @@ def add_evaluation(
     annotator: str | None = None,
     client: ClientLike = None,
 ) -> EvaluationRun:
-    """Store a label on a run, in place of the same person's earlier one of this name.
+    """Store a label on a run, trace or session, in place of the same person's of this name.
 
     Args:
-        run: Its object or id.
+        run: Its object, or a run's or a trace's id. That trace may have yet to arrive.
         name: The metric's name. It cannot be an evaluator's.
         result: Anything that an evaluator may return. `None` or an empty text withdraws the label.
         kind: Who labelled: `"HUMAN"`, `"LLM"` or `"CODE"`.
@@ -49,10 +52,14 @@ def add_evaluation(
     >>> add_evaluation(run, "polite", True).result.score
     1.0
     """
-    if not isinstance(run, Run | str):
-        raise UsageError(f"A run is given as its object or id, not {type(run).__name__}.")
+    if not isinstance(run, Run | Trace | str):
+        raise UsageError(f"A run or trace is given as its object or id, not {type(run).__name__}.")
     name, kind, label = read_metric_name(name), read_kind(kind), _read_label(result)
     client = client_for(client, run)
+    if isinstance(run, Trace) or (isinstance(run, str) and _TRACE_ID.fullmatch(run)):
+        name, annotator = read_feedback_name(name), _annotator(annotator, kind)
+        row = label_row(name, kind, label, now(), annotator)
+        return _add_feedback(store_of(client), run, row)
     store, run_id = store_of(client), run if isinstance(run, str) else run.id
     found = find_run(store, run_id)
     if found is None:
@@ -62,20 +69,7 @@ def add_evaluation(
         )
     annotator = _signature(store, annotator, kind)
     _require_free_name(store, found.experiment_id, name, kind)
-    row = EvaluationRow(
-        *found.key,
-        name=name,
-        evaluator=name,
-        revision=0,
-        kind=kind,
-        score=label.score,
-        label=label.label,
-        start_time=(time := now()),
-        end_time=time,
-        explanation=label.explanation,
-        metadata=encode(label.metadata) if label.metadata else None,
-        annotator=annotator,
-    )
+    row = label_row(name, kind, label, now(), annotator)._replace(**found.key._asdict())
     store.write([Batch(found.experiment_id, evaluations=[row])])
     _established.setdefault(store, set()).add((found.experiment_id, name, kind))
     return row.to_record()
@@ -123,12 +117,23 @@ def read_annotator(given: object) -> str:
     return name
 
 
+def _add_feedback(store: Store, trace: Trace | str, row: EvaluationRow) -> EvaluationRun:
+    id = trace.lower() if isinstance(trace, str) else id_of(trace)
+    feedback = Feedback("trace", id, row)
+    if isinstance(trace, Trace) and trace.turns and trace.session_id:
+        feedback = Feedback("session", trace.session_id, row, project=trace.project)
+    return evaluation_on(id, row._replace(annotator=store.add_feedback(feedback)))
+
+
+def _annotator(given: str | None, kind: str) -> str | None:
+    if kind != "HUMAN" and given is not None:
+        raise UsageError(f"Only a person's label has an annotator, and this is of kind {kind}.")
+    return None if given is None else read_annotator(given)
+
+
 def _signature(store: Store, annotator: str | None, kind: str) -> str | None:
-    if kind != "HUMAN":
-        if annotator is not None:
-            raise UsageError(f"Only a person's label has an annotator, and this is of kind {kind}.")
-        return None
-    name, given = store.key_name(), None if annotator is None else read_annotator(annotator)
+    given = _annotator(annotator, kind)
+    name = store.key_name() if kind == "HUMAN" else None
     if name and given and given != name:
         raise not_yours(name, given)
     return name or given

@@ -3,15 +3,16 @@
 import heapq
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from evalbook import words
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, location_of, store_of
 from evalbook.api.experiments import find_run
-from evalbook.arguments import age_in, read_name, require_count, require_seed
+from evalbook.api.selections import Traces, trace_rows
+from evalbook.arguments import age_in, is_finite, read_name, require_count, require_seed
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.importers.otlp_files import spans_in_file
 from evalbook.records import Span, Trace
@@ -19,8 +20,8 @@ from evalbook.rows.clock import from_datetime
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import SpanRow
 from evalbook.rows.spools import spooled
-from evalbook.rows.traces import TraceFilter, TraceRow, attribute_hash
-from evalbook.store.paging import chunks, read_in_pages, whole_runs
+from evalbook.rows.traces import TraceFilter, attribute_hash
+from evalbook.store.paging import chunks, whole_runs
 from evalbook.store.protocol import Store
 from evalbook.tracing.spans import in_tree_order, whole_trace
 from evalbook.values import storable, to_json
@@ -74,6 +75,7 @@ def get_traces(
     status: str | None = None,
     text: str | None = None,
     attributes: Mapping[str, Any] | None = None,
+    scores: Mapping[str, float | str] | None = None,
     sample: int | None = None,
     seed: int = 0,
     limit: int | None = None,
@@ -89,6 +91,7 @@ def get_traces(
         status: `"OK"` or `"ERROR"`.
         text: A phrase in the input, the output or the error, in any case.
         attributes: Values that the trace must have, each on any of its spans or their resources.
+        scores: Scores or labels that it must have, such as `{"thumbs": False}`.
         sample: Draws this many of the matches at random, or all if there are no more.
         seed: The same one draws the same sample.
         limit: Keeps only the newest.
@@ -97,9 +100,47 @@ def get_traces(
     >>> for project in list_projects():
     ...     print([trace.error for trace in get_traces(project, since="24h", status="ERROR")])
     """
-    wanted = read_filter(project, since, until, status, text, attributes)
-    client = client_for(client)
-    return _Traces(client, choose_traces(client, wanted, sample, seed, limit))
+    wanted = read_filter(project, since, until, status, text, attributes, scores)
+    return select_traces(client_for(client), wanted, sample, seed, limit)
+
+
+def get_sessions(
+    project: str,
+    *,
+    since: Moment | None = None,
+    until: Moment | None = None,
+    status: str | None = None,
+    text: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    scores: Mapping[str, float | str] | None = None,
+    sample: int | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+    client: ClientLike = None,
+) -> Sequence[Trace]:
+    """A project's whole conversations, newest first. Each can stand wherever a trace can.
+
+    Its input is the messages up to the user's last one, and its output is the last reply. A trace
+    with no session is a session of its own.
+
+    Args:
+        project: The name that its spans were sent under.
+        since: The earliest start of its first turn, as in `get_traces`.
+        until: Sessions that start then or later are left out.
+        status: `"OK"` or `"ERROR"`, as its last turn ended.
+        text: A phrase in any of its turns.
+        attributes: Values that it must have. Where its turns differ, the last one's counts.
+        scores: Scores or labels that it, or one of its turns, must have.
+        sample: Draws this many of the matches at random, or all if there are no more.
+        seed: The same one draws the same sample.
+        limit: Keeps only the newest.
+        client: The store, if not the default.
+
+    >>> for project in list_projects():
+    ...     print([each.input for each in get_sessions(project, scores={"thumbs": False})])
+    """
+    wanted = read_filter(project, since, until, status, text, attributes, scores, sessions=True)
+    return select_traces(client_for(client), wanted, sample, seed, limit)
 
 
 def list_projects(*, client: ClientLike = None) -> list[str]:
@@ -141,6 +182,8 @@ def read_filter(
     status: object = None,
     text: object = None,
     attributes: object = None,
+    scores: object = None,
+    sessions: bool = False,
 ) -> TraceFilter:
     if status is not None and str(status).upper() not in _STATUSES:
         raise UsageError(f"status takes 'OK' or 'ERROR', not {words.brief(repr(status))}.")
@@ -156,7 +199,44 @@ def read_filter(
         status=_STATUSES.get(str(status).upper()),
         text=storable((text or "").strip()) or None,
         attribute_hashes=[attribute_hash(key, value) for key, value in pairs],
+        scores=_read_scores({} if scores is None else scores),
+        sessions=sessions,
     )
+
+
+def score_in(text: str) -> float | str:
+    """What a form or a command line means: a number, true or false, or else a label."""
+    try:
+        return float({"true": "1", "false": "0"}.get(text.strip().lower(), text))
+    except ValueError:
+        return text
+
+
+def _read_scores(given: object) -> dict[str, float | str]:
+    scores = to_json(given, "scores") if isinstance(given, Mapping) else None
+    if scores is None or not all(
+        each.strip() if isinstance(each, str) else isinstance(each, bool) or is_finite(each)
+        for each in scores.values()
+    ):
+        raise UsageError(
+            "scores takes a number, a bool or a label for each name, as in {'thumbs': False}, "
+            f"not {words.brief(repr(given))}."
+        )
+    return {
+        storable(name): storable(each) if isinstance(each, str) else float(each)
+        for name, each in scores.items()
+    }
+
+
+def select_traces(
+    client: Client,
+    wanted: TraceFilter,
+    sample: int | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+) -> Traces:
+    ids = choose_traces(client, wanted, sample, seed, limit)
+    return Traces(client, wanted.project, ids, wanted.sessions, wanted)
 
 
 def choose_traces(
@@ -213,54 +293,11 @@ def import_traces(
     return Imported(count, Counter(row.project for row in trace_rows(store, list(trace_ids))))
 
 
-def trace_rows(store: Store, trace_ids: Sequence[str]) -> Iterator[TraceRow]:
-    for page in read_in_pages(trace_ids, store.traces, lambda row: len(row.input + row.output)):
-        yield from page
-
-
 def _keys(store: Store, wanted: TraceFilter, limit: int) -> Iterator[tuple[int, str]]:
     before = None
     while limit and (page := store.trace_keys(wanted, before, limit)):
         yield from page
         before, limit = page[-1], limit - len(page)
-
-
-class _Traces(Sequence[Trace]):
-    """Holds only ids. A loop passes over a trace that was deleted since."""
-
-    def __init__(self, client: Client, trace_ids: list[str]) -> None:
-        self._client, self._ids = client, trace_ids
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def __repr__(self) -> str:
-        return f"<{words.count(len(self), 'trace')}>"
-
-    def __iter__(self) -> Iterator[Trace]:
-        def size(found: tuple[TraceRow, list[SpanRow]]) -> int:
-            return sum(len(span.attributes) for span in found[1])
-
-        for page in read_in_pages(self._ids, self._read, size):
-            yield from (row.to_record(in_tree_order(spans)) for row, spans in page)
-
-    @overload
-    def __getitem__(self, at: int) -> Trace: ...
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[Trace]: ...
-    def __getitem__(self, at: int | slice) -> Trace | Sequence[Trace]:
-        if isinstance(at, slice):
-            return _Traces(self._client, self._ids[at])
-        for trace in _Traces(self._client, [self._ids[at]]):
-            return trace
-        raise NotFoundError(f"The trace {self._ids[at]} was deleted.")
-
-    def _read(self, trace_ids: list[str]) -> list[tuple[TraceRow, list[SpanRow]]]:
-        store, spans = store_of(self._client), defaultdict(list)
-        rows = store.traces(trace_ids)
-        for span in store.spans(trace_ids):
-            spans[span.trace_id].append(span)
-        return [(row, spans[row.trace_id]) for row in rows]
 
 
 def get_trace(trace_id: str, *, client: ClientLike = None) -> list[Span]:

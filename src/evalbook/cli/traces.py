@@ -12,26 +12,31 @@ from rich.tree import Tree
 from evalbook import words
 from evalbook.analysis.gists import Column, shortened
 from evalbook.api.client import Client, client_for, store_of
+from evalbook.api.selections import trace_rows
+from evalbook.api.trace_scores import launch_trace_scoring
 from evalbook.api.traces import (
     choose_traces,
     delete_traces,
     find_trace,
+    get_sessions,
     get_traces,
     import_traces,
     read_filter,
     read_moment,
-    trace_rows,
+    score_in,
 )
 from evalbook.cli.common import (
     assignments,
     client_option,
     confirm,
     json_option,
+    options,
     say,
     show,
     show_json,
     yes_option,
 )
+from evalbook.cli.running import call, engine_options
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, to_datetime
 from evalbook.rows.results import SpanRow
@@ -61,18 +66,40 @@ def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
 
 @click.group()
 def traces() -> None:
-    """Find, import and delete production traces."""
+    """Find, score, import and delete production traces."""
+
+
+filters = options(
+    click.option("--since", metavar="TIME", help="In UTC, as 2026-03-01T14:30, or an age, as 24h."),
+    click.option("--until", metavar="TIME"),
+    click.option("--status", type=click.Choice(["OK", "ERROR"], case_sensitive=False)),
+    click.option("--text", help="A phrase in the input, the output or the error."),
+    click.option(
+        "--attribute", "attributes", multiple=True, metavar="NAME=VALUE", help="May repeat."
+    ),
+    click.option(
+        "--score",
+        "scores",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="A score or a label, as thumbs=0. May repeat.",
+    ),
+    click.option("--sample", type=int, help="Draw this many at random."),
+    click.option("--seed", default=0, help="The same one draws the same sample."),
+)
+_FILTERS = ("since", "until", "status", "text", "attributes", "scores", "sample", "seed", "limit")
+
+
+def read_filters(given: dict[str, Any]) -> dict[str, Any]:
+    """Take the `filters` and any limit out of the arguments, as keywords of `get_traces`."""
+    which = {name: given.pop(name) for name in _FILTERS if name in given}
+    scores = {name: score_in(each) for name, each in assignments(which["scores"]).items()}
+    return which | {"attributes": assignments(which["attributes"]), "scores": scores}
 
 
 @traces.command("list")
 @click.option("--project", help="Without it, the projects are listed.")
-@click.option("--since", metavar="TIME", help="In UTC, as 2026-03-01T14:30, or an age, as 24h.")
-@click.option("--until", metavar="TIME")
-@click.option("--status", type=click.Choice(["OK", "ERROR"], case_sensitive=False))
-@click.option("--text", help="A phrase in the input, the output or the error.")
-@click.option("--attribute", "attributes", multiple=True, metavar="NAME=VALUE", help="May repeat.")
-@click.option("--sample", type=int, help="Draw this many at random.")
-@click.option("--seed", default=0, help="The same one draws the same sample.")
+@filters
 @click.option("--limit", type=int, help="Only the newest. [default: the sample, or 50]")
 @client_option
 @json_option
@@ -84,7 +111,7 @@ def list_(project: str | None, client: str | None, as_json: bool, **which: Any) 
             raise click.UsageError("Name the project whose traces to choose from, with --project.")
         return _list_projects(home, as_json)
     limit = which["sample"] or 50 if which["limit"] is None else which["limit"]
-    which |= {"attributes": assignments(which["attributes"]), "limit": limit}
+    which = read_filters(which) | {"limit": limit}
     if as_json:
         return show_json(list(get_traces(project, **which, client=home)))
     choice = {name: which.pop(name) for name in ("sample", "seed", "limit")}
@@ -99,6 +126,32 @@ def list_(project: str | None, client: str | None, as_json: bool, **which: Any) 
     if len(chosen) == limit and not choice["sample"]:
         say("There may be older ones. Raise --limit to see them.")
     return None
+
+
+@traces.command()
+@click.option("--project", required=True)
+@click.option(
+    "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
+)
+@click.option("--sessions", is_flag=True, help="Score whole conversations.")
+@filters
+@click.option("--limit", type=int, help="Only the newest.")
+@engine_options
+def evaluate(project: str, sessions: bool, as_json: bool, **arguments: Any) -> None:
+    """Score the traces that lack a score from an evaluator's present code.
+
+    It exits with 1 if an evaluator failed or the budget ran out. Run it again to do the rest.
+    """
+    choose = get_sessions if sessions else get_traces
+    chosen = choose(project, **read_filters(arguments), client=arguments["client"])
+    summary = call(launch_trace_scoring, chosen, **arguments)
+    if as_json:
+        show_json(summary.to_dict())
+    else:
+        show(summary)
+    errored = summary.total_errors or any(each.errored for each in summary.metrics.values())
+    if errored or summary.status != "COMPLETED":
+        raise click.exceptions.Exit(1)
 
 
 @traces.command("import")

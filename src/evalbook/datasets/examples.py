@@ -33,6 +33,7 @@ from evalbook.files.reading import (
 from evalbook.files.writing import JSON_CELLS, read_csv_export
 from evalbook.records import Example, Trace
 from evalbook.rows.datasets import ExampleRow
+from evalbook.rows.traces import id_of
 from evalbook.values import Converter, Json, encode, from_inlined, printable
 
 Announce: TypeAlias = Callable[[Layout], None]
@@ -43,7 +44,19 @@ _MAX_PLANS_KEPT = 1000
 
 def example_of(trace: Trace) -> Example:
     """It has no expected value, since what production answered may be wrong."""
-    return Example(id=trace.trace_id, input=trace.input, metadata={"trace_id": trace.trace_id})
+    own: dict[str, Json] = {
+        "trace_id": trace.trace_id,
+        "session_id": trace.session_id,
+        "earlier_turns": getattr(trace, "_earlier_turns", list)(),
+    }
+    metadata = trace.attributes | {key: value for key, value in own.items() if value}
+    return Example(id=id_of(trace), input=trace.input, metadata=metadata)
+
+
+def with_earlier_turns(trace: Trace, read: Callable[[], list[Json]]) -> Trace:
+    """They are read only if an example is made of it."""
+    object.__setattr__(trace, "_earlier_turns", read)
+    return trace
 
 
 class AttachedFiles:
@@ -266,7 +279,7 @@ def _examples(
         try:
             is_trace = isinstance(row, Trace)
             fields = mapper.fields(example_of(row) if is_trace else row)
-            if is_trace and not ids.is_new(row.trace_id):
+            if is_trace and not ids.is_new(id_of(row)):
                 continue  # Its example may have been given the right answer since.
             if shape:
                 fields["input"] = shape.input(fields["input"])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import statistics
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -28,6 +29,7 @@ from evalbook.importers.tables import plain_rows, table_runs
 from evalbook.records import Span, Trace
 from evalbook.rows.clock import from_datetime
 from evalbook.rows.results import SpanRow
+from evalbook.rows.traces import id_of
 from evalbook.tracing.usage import model_calls
 from evalbook.values import encode, has_more_values
 
@@ -40,7 +42,7 @@ _WAYS_ROUND = {
     rb'"evalId"\s*:': "Have promptfoo write its results as .jsonl, which is read by line.",
 }
 
-_WHAT_IS_READ = "Have the instrumentor record content, or set output.value on the request's span."
+WHAT_IS_READ = "Have the instrumentor record content, or set output.value on the request's span."
 
 
 def read_runs(source: Any, options: ResultOptions) -> tuple[About, ImportedRuns]:
@@ -157,7 +159,7 @@ def trace_runs(
         for place, trace in rows:
             if not isinstance(trace, Trace):
                 raise Unreadable("it is no Trace, as the first is. Import the two apart.", place)
-            if seen.count(trace.trace_id) > 1:
+            if seen.count(id_of(trace)) > 1:
                 continue
             about.name = trace.project
             about.planned_runs += 1
@@ -166,17 +168,17 @@ def trace_runs(
             else:
                 yield _run(trace, about)
     if unread and unread == about.planned_runs:
-        raise Unreadable(f"none has an output or an error. {_WHAT_IS_READ}")
+        raise Unreadable(f"none has an output or an error. {WHAT_IS_READ}")
     if unread:
         log.warning(
             f"Traces with no output and no error are left out: {unread:,} of "
-            f"{about.planned_runs:,}. {_WHAT_IS_READ}"
+            f"{about.planned_runs:,}. {WHAT_IS_READ}"
         )
 
 
 def _run(trace: Trace, about: About) -> ImportedRun:
     example, spans = example_of(trace), list(map(_row, trace.spans))
-    calls = model_calls(spans)
+    calls, turns = model_calls(spans), trace.turns or [trace]
     about.models = sorted({*about.models, *(call.model for call in calls if call.model)})
     return ImportedRun(
         place=f"trace {trace.trace_id}",
@@ -187,7 +189,7 @@ def _run(trace: Trace, about: About) -> ImportedRun:
         step=ImportedCall(
             error=trace.error,
             start_time=from_datetime(trace.start_time),
-            latency=(trace.end_time - trace.start_time).total_seconds(),
+            latency=statistics.fmean((e.end_time - e.start_time).total_seconds() for e in turns),
             input_tokens=trace.usage.input_tokens,
             output_tokens=trace.usage.output_tokens,
             cost=trace.usage.cost,

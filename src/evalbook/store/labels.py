@@ -1,7 +1,7 @@
 """People's labels: one result of several on a run, and whether any has changed."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from evalbook.binding.evaluator import folded
 from evalbook.rows.datasets import hash_value
 from evalbook.rows.experiments import ExperimentRecord
 from evalbook.rows.results import SEVERAL, Answer, EvaluationRow
+from evalbook.rows.traces import ScoreRow
 from evalbook.store.paging import chunks
 from evalbook.store.protocol import Store
 
@@ -41,6 +42,22 @@ def consensus(labels: Iterable[EvaluationRow]) -> EvaluationRow:
         explanation="\n".join(map(_line, standing)),
         annotator=SEVERAL,
     )
+
+
+def merged(rows: Sequence[ScoreRow], target: str) -> ScoreRow:
+    """One score, of all that share a name. A session's own come before its turns'."""
+    rows = [row for row in rows if row.target == target] or rows
+    if len(rows) == 1:
+        return rows[0]
+    answers = [row.evaluation for row in rows if row.evaluation.error is None]
+    return rows[0]._replace(evaluation=consensus(answers)) if answers else rows[0]
+
+
+def scores_by_name(rows: Iterable[ScoreRow], target: str) -> dict[str, ScoreRow]:
+    named = defaultdict(list)
+    for row in rows:
+        named[row.evaluation.name].append(row)
+    return {name: merged(each, target) for name, each in named.items()}
 
 
 def mean_score(answers: Sequence[Answer | EvaluationRow]) -> float | None:

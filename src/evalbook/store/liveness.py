@@ -31,7 +31,9 @@ def release(owner: Owner) -> None:
 
 
 def status_of(record: ExperimentRecord) -> ExperimentStatus:
-    if record.status == ExperimentStatus.RUNNING and not _is_alive(record):
+    if record.status == ExperimentStatus.RUNNING and not is_alive(
+        record.owner, record.heartbeat_at
+    ):
         return ExperimentStatus.INTERRUPTED
     return record.status
 
@@ -43,14 +45,13 @@ def is_silent(record: ExperimentRecord) -> bool:
     )
 
 
-def _is_alive(record: ExperimentRecord) -> bool:
-    owner = record.owner
+def is_alive(owner: Owner | None, heartbeat_at: int) -> bool:
     if owner and owner.machine == _machine():
         if owner.pid == os.getpid():
             return owner.token in _held_tokens
         if not _process_exists(owner):
             return False
-    return now() - record.heartbeat_at < MAX_SILENCE_SECONDS * SECOND
+    return now() - heartbeat_at < MAX_SILENCE_SECONDS * SECOND
 
 
 def _process_exists(owner: Owner) -> bool:

@@ -65,13 +65,16 @@ def open_store(location: str) -> ClosableStore:
     )
 
 
-def scratch_store() -> ClosableStore:
-    return SqlStore(ScratchDatabase())
+class ScratchStore(SqlStore):
+    """Goes with this object."""
+
+    def __init__(self) -> None:
+        super().__init__(ScratchDatabase())
 
 
 def is_local(store: Store) -> bool:
     """Whether this process does the store's work itself."""
-    return type(store) is SqlStore
+    return type(store) in (SqlStore, ScratchStore)
 
 
 def without_secrets(location: str) -> str:

@@ -33,7 +33,15 @@ from evalbook.rows.results import (
     SpanRow,
     UsageColumns,
 )
-from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
+from evalbook.rows.traces import (
+    Feedback,
+    ProjectOutline,
+    ScoreRow,
+    StateRow,
+    TraceFilter,
+    TraceOutline,
+    TraceRow,
+)
 
 PAGE_ROWS = 500
 PAGE_CHARACTERS = 8_000_000
@@ -311,15 +319,50 @@ class Store(Protocol):
     def trace_keys(
         self, wanted: TraceFilter, before: tuple[int, str] | None, limit: int
     ) -> list[tuple[int, str]]:
-        """A page of production traces' start times and ids, newest first."""
+        """A page of production traces' or sessions' start times and ids, newest first."""
 
     @needs(VIEWER)
     def traces(self, trace_ids: list[str]) -> list[TraceRow]:
         """Those that are stored, of at most `PAGE_ROWS` production traces, in the order given."""
 
+    @needs(VIEWER)
+    def trace_outlines(self, ids: list[str], sessions: bool) -> list[TraceOutline]:
+        """Like `traces`, without content and with scores. The ids may be sessions' keys."""
+
+    @needs(VIEWER)
+    def turns(self, keys: list[str]) -> dict[str, list[str]]:
+        """The ids of the traces of at most `PAGE_ROWS` sessions, oldest first."""
+
+    @needs(VIEWER)
+    def arrivals(self, project: str, after: int) -> list[tuple[int, str]]:
+        """A page of sessions' numbers and keys. New spans or scores raise one's number."""
+
+    @needs(VIEWER)
+    def trace_scores(self, project: str, ids: list[str], outdated: bool = False) -> list[ScoreRow]:
+        """Of at most `PAGE_ROWS` traces or sessions. `outdated` adds other versions' scores."""
+
+    @needs(VIEWER)
+    def score_names(self, project: str) -> list[str]:
+        """Of all scores on its traces and sessions, sorted."""
+
+    @needs(EDITOR)
+    def put_scores(self, rows: list[ScoreRow]) -> None:
+        """Each call's results replace those of its version. A deleted trace gets none."""
+
+    @needs(LABELLER)
+    def add_feedback(self, feedback: Feedback) -> str | None:
+        """In place of the same person's. Returns the annotator as it is stored."""
+
+    @needs(VIEWER)
+    def states(self, project: str) -> list[StateRow]: ...
+
+    @needs(EDITOR)
+    def swap_states(self, rows: list[StateRow], old_tokens: list[str | None]) -> bool:
+        """Store all, if each one's stored token is the old one. `None` stands for no row."""
+
     @needs(ADMIN)
     def delete_traces(self, wanted: TraceFilter) -> int:
-        """Delete a page of production traces with their spans, and say how many."""
+        """Delete a page of production traces with their spans and scores, and say how many."""
 
     @needs(ADMIN)
     def add_key(self, name: str, role: str, digest: str) -> KeyRow:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from evalbook.errors import DataError
 from evalbook.rows.results import SpanRow
-from evalbook.rows.traces import DEFAULT_PROJECT, TraceRow, attribute_hash
+from evalbook.rows.traces import DEFAULT_PROJECT, TraceRow, attribute_hash, session_key
+from evalbook.tracing.feedback import has_events
 from evalbook.tracing.messages import HIDDEN, has_content, messages_of, parsed
 from evalbook.tracing.prices import spending_of
 from evalbook.tracing.spans import KIND, in_tree_order
@@ -24,7 +25,19 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _HELPERS = ("TOOL", "RETRIEVER", "EMBEDDING", "RERANKER", "GUARDRAIL", "EVALUATOR", "PROMPT")
 _CLOCK_SLACK = 2000  # Microseconds. JavaScript rounds a span's start down to the millisecond.
 
-_SESSION = ("session.id", "gen_ai.conversation.id")
+SESSION_KEYS = ("session.id", "gen_ai.conversation.id")
+RELEASE_KEYS = ("service.version", "release", "metadata.release", "langfuse.release")
+
+# The conventions' attributes hold content and counts, but for the few that name the system.
+_CONVENTIONS = re.compile(
+    r"(input|output|llm|gen_ai|ai|tool|retrieval|reranker|embedding|exception|openinference"
+    r"|telemetry|traceloop\.entity|evalbook)\.|metadata$"
+)
+_NAMING = re.compile(
+    r"llm\.(model_name|provider|prompt_template\.version)|ai\.telemetry\.metadata\..*"
+    r"|gen_ai\.(request\.model|provider\.name|(agent|prompt)\.(name|version))"
+)
+_MAX_ATTRIBUTES, _MAX_ATTRIBUTE_CHARACTERS = 100, 200
 
 
 class Exchange(NamedTuple):
@@ -101,13 +114,19 @@ def _is_helper(attributes: dict[str, Json]) -> bool:
 
 def _outlasting(last: SpanRow, spans: Sequence[SpanRow]) -> list[SpanRow]:
     """The spans outside this one that had not ended when it began, by their start."""
-    within = {last.span_id}
-    for span in spans:
-        if span.parent_id in within:
-            within.add(span.span_id)
+    within = _with_descendants([last], spans)
     began = min(last.start_time + _CLOCK_SLACK, last.end_time)
     others = (span for span in spans if span.span_id not in within and span.end_time > began)
     return sorted(others, key=lambda span: span.start_time)
+
+
+def _with_descendants(tops: Iterable[SpanRow], spans: Sequence[SpanRow]) -> set[str | None]:
+    """Their ids."""
+    within: set[str | None] = {span.span_id for span in tops}
+    for span in spans:
+        if span.parent_id in within:
+            within.add(span.span_id)
+    return within
 
 
 def _first_side(values: list[Json]) -> Json:
@@ -197,6 +216,24 @@ def _text_of(part: Json) -> str | None:
     return None
 
 
+def late_feedback(unordered: Sequence[SpanRow]) -> set[str | None]:
+    """The ids of the spans that only bring feedback once the request is over. They are no step."""
+    if not (carriers := [span for span in unordered if span.parent_id and has_events(span)]):
+        return set()
+    spans = in_tree_order(unordered)
+    within = _with_descendants(carriers, spans)
+    if ends := [span.end_time for span in spans if span.span_id not in within]:
+        return _with_descendants((each for each in carriers if each.start_time >= max(ends)), spans)
+    # The rest of the trace has yet to come, or never will.
+    return _with_descendants((each for each in carriers if not _does_work(each)), spans)
+
+
+def _does_work(span: SpanRow) -> bool:
+    attributes = decode(span.attributes)
+    is_work = _is_step(attributes) or _side("input", attributes, []) is not None
+    return is_work and attributes.get(KIND) != "EVALUATOR"
+
+
 def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
     """The row is the same in whatever order the spans arrived."""
     spans = in_tree_order(sorted(unordered, key=lambda span: span.span_id))
@@ -204,15 +241,17 @@ def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
     exchange = exchange_of(spans, attributes)
     # Of the services that a request passes through, often only one names a project.
     projects = (span.project for span in spans if span.project not in (None, DEFAULT_PROJECT))
-    sessions = (each[key] for each in attributes.values() for key in _SESSION if each.get(key))
+    project = next(projects, None) or DEFAULT_PROJECT
+    sessions = (each[key] for each in attributes.values() for key in SESSION_KEYS if each.get(key))
+    session_id = storable(str(next(sessions, ""))) or None
     hashes = {each for found in attributes.values() for each in _hashes(found)}
-    for resource in {span.resource for span in spans if span.resource}:
-        hashes.update(_resource_hashes(resource))
+    resources = [*map(_resource, dict.fromkeys(span.resource for span in spans if span.resource))]
+    hashes.update(*(each.hashes for each in resources))
     start = min((span.start_time for span in spans if span.start_time), default=0)
     spending = spending_of(model_calls(spans), {})
     return TraceRow(
         trace_id=spans[0].trace_id,
-        project=next(projects, None) or DEFAULT_PROJECT,
+        project=project,
         start_time=start,
         end_time=max(start, *(span.end_time for span in spans)),
         span_count=len(spans),
@@ -220,25 +259,56 @@ def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
         input_tokens=spending.input_tokens,
         output_tokens=spending.output_tokens,
         cost=spending.cost,
-        session_id=storable(str(next(sessions, ""))) or None,
+        session_id=session_id,
+        session=session_key(project, session_id) if session_id else spans[0].trace_id,
         name=spans[0].name,
         error=exchange.error,
+        attributes=encode(_described([*attributes.values(), *(r.attributes for r in resources)])),
         attribute_hashes=" ".join(sorted(hashes)),
         input=encode(exchange.input),
         output=encode(exchange.output),
     )
 
 
+def _flattened(attributes: dict[str, Json]) -> Iterator[tuple[str, Json]]:
+    """With OpenInference's `metadata` as `metadata.KEY`."""
+    yield from attributes.items()
+    if isinstance(metadata := parsed(attributes.get("metadata")), dict):
+        yield from ((f"metadata.{key}", value) for key, value in metadata.items())
+
+
 def _hashes(attributes: dict[str, Json]) -> Iterator[str]:
-    """A list is also found by an item, and OpenInference's `metadata` by `metadata.KEY`."""
-    for key, value in attributes.items():
+    """A list is also found by an item."""
+    for key, value in _flattened(attributes):
         yield attribute_hash(key, value)
         if type(value) is list:
             yield from (attribute_hash(key, item) for item in value)
-    if isinstance(metadata := parsed(attributes.get("metadata")), dict):
-        yield from _hashes({f"metadata.{key}": value for key, value in metadata.items()})
+
+
+def _described(outermost_first: Iterable[dict[str, Json]]) -> dict[str, Json]:
+    """The short attributes that tell one kind of traffic from another."""
+    found: dict[str, Json] = {}
+    for attributes in outermost_first:
+        for key, value in _flattened(attributes):
+            if key not in found and _describes(key) and (kept := _strict(value, None)) is not None:
+                found[key] = kept
+    short = (each for each in found.items() if len(encode(each[1])) <= _MAX_ATTRIBUTE_CHARACTERS)
+    # A request with very many must not lose its release.
+    return dict(sorted(short, key=lambda each: each[0] not in RELEASE_KEYS)[:_MAX_ATTRIBUTES])
+
+
+@functools.lru_cache(maxsize=4096)
+def _describes(key: str) -> bool:
+    is_short = len(key) <= _MAX_ATTRIBUTE_CHARACTERS
+    return is_short and (not _CONVENTIONS.match(key) or bool(_NAMING.fullmatch(key)))
+
+
+class _Resource(NamedTuple):
+    attributes: dict[str, Json]
+    hashes: frozenset[str]
 
 
 @functools.lru_cache(maxsize=64)
-def _resource_hashes(resource: str) -> frozenset[str]:
-    return frozenset(_hashes(decode(resource)))
+def _resource(resource: str) -> _Resource:
+    attributes = decode(resource)
+    return _Resource(attributes, frozenset(_hashes(attributes)))

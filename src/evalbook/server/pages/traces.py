@@ -10,7 +10,8 @@ from fastapi.responses import RedirectResponse
 
 from evalbook import words
 from evalbook.api.datasets import create_dataset, get_dataset
-from evalbook.api.traces import read_filter, read_moment, require_project, trace_rows
+from evalbook.api.selections import trace_rows
+from evalbook.api.traces import read_filter, read_moment, require_project
 from evalbook.arguments import read_name
 from evalbook.datasets.edits import same
 from evalbook.datasets.examples import example_of
@@ -26,7 +27,7 @@ from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router
 from evalbook.server.pages.waterfall import waterfall
 from evalbook.store.paging import by_position, examples_by_id
 from evalbook.store.protocol import TraceOrder
-from evalbook.tracing.messages import turns_of
+from evalbook.tracing.conversations import latest_messages
 from evalbook.tracing.prices import cost_of
 from evalbook.tracing.spans import in_tree_order
 from evalbook.tracing.usage import model_calls
@@ -89,7 +90,7 @@ def session(visit: Visiting) -> Response:
         "session",
         project=project,
         session_id=session_id,
-        listed=zip(listed, [*asked[:1], *map(_latest_messages, asked[1:])], strict=True),
+        listed=zip(listed, [*asked[:1], *map(latest_messages, asked[1:])], strict=True),
         pager=pager,
         has_more=has_more,
     )
@@ -197,15 +198,6 @@ def _trace(visit: Visit, trace_id: str) -> TraceRow:
 def _stored_example(visit: Visit, dataset: DatasetRow, trace_id: str) -> ExampleRow | None:
     current = Selection(dataset.id, dataset.version_id)
     return examples_by_id(visit.store, current, [trace_id]).get(trace_id)
-
-
-def _latest_messages(input: Json) -> Json:
-    """A chat sends its whole history each time, and the page has shown that already."""
-    is_wrapped = isinstance(input, dict) and list(input) == ["messages"]
-    messages = input["messages"] if is_wrapped else input
-    roles = [turn.role for turn in turns_of(messages)] if isinstance(messages, list) else []
-    earlier = (at + 1 for at, role in enumerate(roles) if role in ("system", "assistant", "model"))
-    return (messages[max(earlier, default=0) :] or input) if roles else input
 
 
 def _read_answer(form: Submission, shape: DatasetShape) -> Json:

@@ -10,11 +10,12 @@ from evalbook.store.sql.database import Database, OpenTransaction
 from evalbook.store.sql.datasets import SqlDatasets
 from evalbook.store.sql.ingestion import SpanIngestion, SqlIngestion, TraceOwner
 from evalbook.store.sql.keys import SqlKeys
+from evalbook.store.sql.scores import SqlScores
 
 __all__ = ["SpanIngestion", "SqlStore", "TraceOwner"]
 
 
-class SqlStore(SqlDatasets, SqlIngestion, SqlCache, SqlBrowsing, SqlKeys):
+class SqlStore(SqlDatasets, SqlIngestion, SqlCache, SqlBrowsing, SqlKeys, SqlScores):
     """`Store`, and the further queries that a server makes."""
 
     def __init__(self, database: Database) -> None:

@@ -3,7 +3,7 @@
 A change to either needs a migration, and a new fixture: see tests/formats/make.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import NoneType, UnionType
 from typing import Any, get_args, get_type_hints
 
@@ -32,8 +32,8 @@ from sqlalchemy import (
 from evalbook.rows.datasets import DatasetRow, ExampleRow, HistoryRow, VersionRow
 from evalbook.rows.experiments import TagRow
 from evalbook.rows.keys import KeyRow, SessionRow
-from evalbook.rows.results import EntryRow, EvaluationRow, RunRow, SpanRow
-from evalbook.rows.traces import TraceRow
+from evalbook.rows.results import EntryRow, EvaluationRow, RunKey, RunRow, SpanRow
+from evalbook.rows.traces import ScoreRow, StateRow, TraceOutline, TraceRow
 from evalbook.values import decode
 
 REVISION = "0003"
@@ -43,6 +43,7 @@ metadata = MetaData()
 # Sorted by code point in every database, whatever its language.
 Text = types.Text().with_variant(types.Text(collation="C"), "postgresql")
 _TRACED = text("trace_id IS NOT NULL")
+_SENT = text("project IS NOT NULL")
 # A database uses a partial index only for a query that spells out its condition.
 BY_PEOPLE = text("kind = 'HUMAN'")
 _NUMBERS = {int: BigInteger, float: Double}
@@ -59,10 +60,12 @@ def _part_of(parent: str, *, nullable: bool = False) -> Column[str]:
     return Column(f"{parent}_id", Text, reference, nullable=nullable)
 
 
-def _columns_of(row: type) -> Iterator[Column[Any]]:
+def _columns_of(row: type, but: Collection[str] = ()) -> Iterator[Column[Any]]:
     """One for each field of a row, in its order. A field that may be `None` may be NULL."""
     for name, hint in get_type_hints(row).items():
         kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+        if name in but:
+            continue
         if name in ("dataset_id", "experiment_id"):
             yield _part_of(name.removesuffix("_id"), nullable=NoneType in kinds)
         else:
@@ -182,6 +185,7 @@ spans = Table(
     PrimaryKeyConstraint("trace_id", "span_id"),
     Index("spans_by_experiment", "experiment_id"),
     Index("spans_by_project", "project", "start_time"),
+    Index("spans_by_id", "span_id", sqlite_where=_SENT, postgresql_where=_SENT),
 )
 
 keys = Table("keys", metadata, *_columns_of(KeyRow), PrimaryKeyConstraint("digest"))
@@ -225,6 +229,49 @@ traces = Table(
     PrimaryKeyConstraint("trace_id"),
     Index("traces_by_project", "project", "start_time", "trace_id"),
     Index("traces_by_session", "session_id", postgresql_using="hash"),
+    Index("traces_by_session_key", "session", "start_time", "trace_id"),
+)
+
+# Production's sessions, each derived from its traces.
+trace_sessions = Table(
+    "trace_sessions",
+    metadata,
+    *_columns_of(TraceOutline, but=("session", "scores")),
+    _required("changed", BigInteger),  # Like `arrival`, for the last change to it or its scores.
+    Column("release", Text),  # As KEY=VALUE.
+    _required("superseded", Text),  # The hashes of attributes that a later turn has otherwise.
+    PrimaryKeyConstraint("id"),
+    # A project's days are added up from this index alone.
+    Index(
+        "trace_sessions_by_project",
+        *("project", "start_time", "id", "traces", "failed", "latency", "cost"),
+    ),
+    Index("trace_sessions_by_change", "project", "changed"),
+    Index("trace_sessions_by_release", "project", "release", "end_time"),
+)
+
+trace_scores = Table(
+    "trace_scores",
+    metadata,
+    *_columns_of(ScoreRow, but=["evaluation"]),
+    *_columns_of(EvaluationRow, but=RunKey._fields),
+    PrimaryKeyConstraint("target", "name", "version", "source"),
+)
+
+# Each session's score of each name, derived from `trace_scores`.
+session_scores = Table(
+    "session_scores",
+    metadata,
+    *(_required(name, Text) for name in ("session", "name", "version", "project")),
+    _required("start_time", BigInteger),
+    Column("score", Double),
+    PrimaryKeyConstraint("session", "name", "version"),
+    Index("session_scores_by_project", "project", "name", "version", "start_time", "score"),
+    sqlite_with_rowid=False,
+)
+
+project_states = Table(
+    "project_states", metadata, *_columns_of(StateRow), PrimaryKeyConstraint("project", "name")
 )
 
 # A name outlives its traces, so that an emptied project is not taken for a misspelt one.
@@ -232,7 +279,7 @@ projects = Table(
     "projects",
     metadata,
     Column("name", Text, primary_key=True),
-    _required("received_at", BigInteger),
+    _required("received_at", BigInteger),  # No session's `changed` is later.
 )
 
 

@@ -1,20 +1,43 @@
 """The SQL store's projects and production traces. A trace that a run names is not one."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, func, literal, select, tuple_
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    and_,
+    bindparam,
+    exists,
+    func,
+    literal,
+    select,
+    tuple_,
+)
 
-from evalbook.rows.clock import SECOND, now
+from evalbook.errors import DataError
+from evalbook.rows.clock import SECOND
 from evalbook.rows.results import TASK, Batch, RunKey, RunRow, SpanRow, Spending
-from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
+from evalbook.rows.traces import FEEDBACK, Feedback, ProjectOutline, TraceFilter, TraceRow
 from evalbook.store.paging import chunks
 from evalbook.store.protocol import PAGE_ROWS, TraceOrder
 from evalbook.store.sql.database import Database, read_page, upsert
+from evalbook.store.sql.scores import claim_feedback, put_feedback
 from evalbook.store.sql.search import Search
-from evalbook.store.sql.tables import evaluations, projects, runs, spans, traces
-from evalbook.tracing.production import summarise
+from evalbook.store.sql.sessions import current_versions, refresh_sessions, rows_among
+from evalbook.store.sql.tables import (
+    evaluations,
+    projects,
+    runs,
+    spans,
+    trace_scores,
+    trace_sessions,
+    traces,
+)
+from evalbook.tracing.feedback import feedback_on
+from evalbook.tracing.production import late_feedback, summarise
 
 _RUN_ORDER = (runs.c.ordinal, runs.c.repetition)
 _SPAN_ORDER = (spans.c.start_time, spans.c.trace_id, spans.c.span_id)
@@ -30,6 +53,8 @@ _HAS_FAILED = select(runs.c.error.is_not(None)).where(
 )
 
 _KEYS_PER_PAGE = 10_000
+# No conversation is longer. Past this, the id names something else, and each trace stands alone.
+_MAX_TURNS = 1000
 _ANY = select(traces.c.trace_id).limit(1)
 _KEY = (traces.c.start_time, traces.c.trace_id)
 _LATENCY = traces.c.end_time - traces.c.start_time
@@ -143,10 +168,12 @@ class SqlTraces:
     def trace_keys(
         self, wanted: TraceFilter, before: tuple[int, str] | None, limit: int
     ) -> list[tuple[int, str]]:
-        query = select(*_KEY).order_by(*_NEWEST).limit(max(0, min(limit, _KEYS_PER_PAGE)))
+        key = tuple(trace_sessions.c["start_time", "id"]) if wanted.sessions else _KEY
+        query = select(*key).order_by(*(each.desc() for each in key))
+        query = query.limit(max(0, min(limit, _KEYS_PER_PAGE)))
         if before is not None:
-            bounds = (literal(value, each.type) for value, each in zip(before, _KEY, strict=True))
-            query = query.where(_KEY[0] <= before[0], tuple_(*_KEY) < tuple_(*bounds))
+            bounds = (literal(value, each.type) for value, each in zip(before, key, strict=True))
+            query = query.where(key[0] <= before[0], tuple_(*key) < tuple_(*bounds))
         with self.database.reading() as connection:
             rows = connection.execute(query.where(*_conditions(connection, wanted)))
             return [(time, trace_id) for time, trace_id in rows]
@@ -167,10 +194,10 @@ class SqlTraces:
 
     def delete_traces(self, wanted: TraceFilter) -> int:
         with self.database.writing() as connection:
-            query = select(traces.c.trace_id).where(*_conditions(connection, wanted))
-            trace_ids = connection.scalars(query.limit(PAGE_ROWS)).all()
-            for table in (spans, traces):
-                connection.execute(table.delete().where(table.c.trace_id.in_(trace_ids)))
+            conditions = _conditions(connection, replace(wanted, sessions=False))
+            query = select(traces.c.trace_id).where(*conditions).limit(PAGE_ROWS)
+            trace_ids = _remove(connection, connection.scalars(query).all())
+            connection.execute(spans.delete().where(spans.c.trace_id.in_(trace_ids)))
             return len(trace_ids)
 
     def put_traces(self, whole: Mapping[str, Sequence[SpanRow]]) -> None:
@@ -181,9 +208,10 @@ class SqlTraces:
 
 def rebuild_traces(connection: Connection) -> None:
     """From the spans, which are all that an older format may have."""
-    sent = select(spans.c.trace_id).where(spans.c.project.is_not(None)).distinct()
+    sent = select(spans.c.trace_id).where(spans.c.project.is_not(None))
+    sent = sent.group_by(spans.c.trace_id).order_by(func.min(spans.c.start_time))
     for trace_ids in chunks(connection.scalars(sent).all(), 100):
-        whole = defaultdict(list)
+        whole: dict[str, list[SpanRow]] = {trace_id: [] for trace_id in trace_ids}
         for row in connection.execute(select(spans).where(spans.c.trace_id.in_(trace_ids))):
             whole[row.trace_id].append(SpanRow._make(row))
         _put_traces(connection, whole)
@@ -201,9 +229,21 @@ def hand_over_traces(connection: Connection, batches: Sequence[Batch]) -> None:
         if row.trace_id
     }
     for trace_ids in chunks(named):
-        delete = traces.delete().where(traces.c.trace_id.in_(trace_ids))
-        for trace_id in connection.scalars(delete.returning(traces.c.trace_id)).all():
+        for trace_id in _remove(connection, trace_ids):
             adopt(connection, trace_id, named[trace_id])
+
+
+def _remove(connection: Connection, trace_ids: Collection[str]) -> list[str]:
+    """With their scores, and those of sessions that have no other trace. Returns those found."""
+    delete = traces.delete().where(traces.c.trace_id.in_(trace_ids))
+    rows = connection.execute(delete.returning(traces.c.trace_id, traces.c.session)).all()
+    if sessions := {row.session for row in rows}:
+        refresh_sessions(connection, sessions)
+        target = trace_scores.c.target
+        is_over = target.in_(sessions) & ~exists().where(trace_sessions.c.id == target)
+        for gone in (target.in_([row.trace_id for row in rows]), is_over):
+            connection.execute(trace_scores.delete().where(gone))
+    return [row.trace_id for row in rows]
 
 
 def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) -> None:
@@ -213,14 +253,43 @@ def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) 
             connection.scalars(select(table.c.trace_id).where(table.c.trace_id.in_(list(whole))))
         )
     if taken:
-        connection.execute(traces.delete().where(traces.c.trace_id.in_(taken)))
-    rows = [summarise(each) for id, each in whole.items() if each and id not in taken]
+        _remove(connection, taken)
+    own = {id: each for id, each in whole.items() if id not in taken}
+    rows: list[TraceRow] = []
+    feedback: list[Feedback | DataError] = []
+    for each in own.values():
+        late = late_feedback(each)
+        if served := [span for span in each if span.span_id not in late]:
+            rows.append(summarise(served))
+        feedback += (
+            one for span in each for one in feedback_on(span, is_late=span.span_id in late)
+        )
+
+    query = select(traces.c.trace_id, traces.c.session)
+    earlier = dict(rows_among(connection, query, traces.c.trace_id, own))
+    rows = sorted(_within_sessions(connection, rows, earlier), key=lambda row: row.start_time)
     upsert(connection, traces, rows)
-    upsert(connection, projects, ((name, now()) for name in {row.project for row in rows}))
+    claim_feedback(connection, rows, (span for each in own.values() for span in each))
+    refresh_sessions(connection, dict.fromkeys([*(row.session for row in rows), *earlier.values()]))
+    if valid := [each for each in feedback if isinstance(each, Feedback)]:
+        put_feedback(connection, valid)
+
+
+def _within_sessions(
+    connection: Connection, rows: list[TraceRow], earlier: dict[str, str]
+) -> Iterator[TraceRow]:
+    """The rows, of which those that find their session full are sessions of their own."""
+    query, keys = select(*trace_sessions.c["id", "traces"]), {row.session for row in rows}
+    sizes = Counter(dict(rows_among(connection, query, trace_sessions.c.id, keys)))
+    for row in rows:
+        is_new = earlier.get(row.trace_id) != row.session
+        sizes[row.session] += is_new
+        is_left_out = is_new and sizes[row.session] > _MAX_TURNS
+        yield row._replace(session=row.trace_id) if is_left_out else row
 
 
 def _conditions(connection: Connection, wanted: TraceFilter) -> Iterator[ColumnElement[bool]]:
-    column = traces.c
+    column = trace_sessions.c if wanted.sessions else traces.c
     if wanted.session_id is None:
         yield column.project == wanted.project
     else:  # The concatenation keeps the planner on the index of sessions.
@@ -233,15 +302,37 @@ def _conditions(connection: Connection, wanted: TraceFilter) -> Iterator[ColumnE
     if wanted.status:
         yield column.error.is_(None) if wanted.status == "OK" else column.error.is_not(None)
     if wanted.min_latency is not None:
-        yield literal(wanted.min_latency * float(SECOND)) <= _LATENCY
+        seconds = column.latency if wanted.sessions else _LATENCY / float(SECOND)
+        yield seconds >= wanted.min_latency
     if wanted.min_cost is not None:
         yield column.cost >= wanted.min_cost
+
+    def in_a_turn(condition: ColumnElement[bool]) -> ColumnElement[bool]:
+        if not wanted.sessions:
+            return condition
+        return exists().where(traces.c.session == column.id, condition)
+
     for each in wanted.attribute_hashes:
-        yield column.attribute_hashes.contains(each)
+        yield in_a_turn(traces.c.attribute_hashes.contains(each))
+        if wanted.sessions:
+            yield ~column.superseded.contains(each)
     if wanted.text:
         search = Search(connection, wanted.text)
-        yield (
-            search.in_json(column.input)
-            | search.in_json(column.output)
-            | search.in_text(column.error)
-        )
+        said = search.in_json(traces.c.input) | search.in_json(traces.c.output)
+        yield in_a_turn(said | search.in_text(traces.c.error))
+    for has_score in _score_conditions(connection, wanted):
+        target = trace_scores.c.target
+        on_a_trace = in_a_turn(exists().where(target == traces.c.trace_id, has_score))
+        on_itself = wanted.sessions and exists().where(target == column.id, has_score)
+        yield on_a_trace | on_itself
+
+
+def _score_conditions(connection: Connection, wanted: TraceFilter) -> Iterator[ColumnElement[bool]]:
+    column = trace_scores.c
+    for name, value in wanted.scores.items():
+        version = current_versions(connection, wanted.project).get(name, FEEDBACK)
+        if isinstance(value, str):
+            has_value = Search(connection, value).is_all_of(column.label)
+        else:
+            has_value = column.score == value
+        yield and_(column.name == name, column.version == version, has_value)
