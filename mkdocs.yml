@@ -64,6 +64,7 @@ nav:
       - findings.md
       - sweeps.md
       - ci.md
+      - history.md
       - web-ui.md
   - Save time and money:
       - resuming.md
