@@ -10,7 +10,12 @@ import numpy as np
 from evalbook.analysis.lineup import Lineup
 from evalbook.analysis.pairing import PairedScores, Pairing
 from evalbook.analysis.results import FIRST_OUTPUT, LATENCY, Indices, Results, RunGrid
-from evalbook.binding.fingerprints.changes import changed_parts, corrections, is_known
+from evalbook.binding.fingerprints.changes import (
+    changed_parts,
+    changed_user,
+    corrections,
+    is_known,
+)
 from evalbook.rows.datasets import hash_text, sample_rank
 from evalbook.store.paging import by_position, chunks, run_pages
 from evalbook.store.protocol import RunQuery
@@ -47,6 +52,12 @@ def find_doubts(
             "every example of the baseline",
             f"The candidate lacks or has changed {missing:,} of the baseline's {total:,} examples, "
             "so a loss on those would not be seen.",
+        )
+    if changed := changed_user(baseline.record.task, candidate.record.task):
+        yield Doubt(
+            "the same simulated user",
+            f"The two sides met different simulated users ({', '.join(changed)}), so a difference "
+            "may be the user's. Run both with the same one.",
         )
     for name, paired in scores.items():
         if name in baseline.metrics and name in candidate.metrics:

@@ -279,6 +279,8 @@ def _output_signs(run: RunRow, baseline: RunRow | None = None) -> Iterator[str]:
     before = decode(baseline.output) if baseline else None
     if baseline and baseline.error is None and baseline.output == run.output:
         yield "output is the same as the baseline's"
+    if isinstance(output, dict) and output.get("ended") == "max_turns":
+        yield "conversation ended at max_turns"
     if _is_empty(output):
         yield "output is empty"
     elif isinstance(output, str) and _is_broken_json(output, before):

@@ -19,7 +19,7 @@ from evalbook.analysis.lineup import Lineup
 from evalbook.analysis.results import Floats, Indices, cost_is_known, grid_of
 from evalbook.analysis.summary import latency_percentiles, within
 from evalbook.arguments import require_margin
-from evalbook.binding.fingerprints.changes import changed_parts
+from evalbook.binding.fingerprints.changes import changed_parts, changed_user
 from evalbook.errors import require_extra
 from evalbook.records import ExperimentInfo
 from evalbook.rows.experiments import Direction, Drop
@@ -442,6 +442,10 @@ def _warnings(
         (
             [row for row, code in codes.items() if changed_parts(codes[first], code)],
             "Scored by other code than the first experiment, which may explain a gap: {}.",
+        ),
+        (
+            [row for row, each in enumerate(records) if changed_user(records[0].task, each.task)],
+            "Met another simulated user than the first experiment, which may explain a gap: {}.",
         ),
     ):
         if rows:

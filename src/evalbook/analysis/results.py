@@ -15,7 +15,14 @@ from evalbook.errors import UsageError, suggest
 from evalbook.records import Run, Usage
 from evalbook.rows.clock import SECOND
 from evalbook.rows.experiments import BUILT_IN_METRICS, Code, EvaluatorRecord, ExperimentRecord
-from evalbook.rows.results import MetricOutline, RunColumns, ScoreColumns, UsageColumns
+from evalbook.rows.results import (
+    HARNESS,
+    MetricOutline,
+    RunColumns,
+    ScoreColumns,
+    Spending,
+    UsageColumns,
+)
 from evalbook.stats.means import is_binary
 from evalbook.store.labels import label_digest
 from evalbook.store.paging import read_ahead
@@ -137,7 +144,7 @@ def load_results(store: Store, record: ExperimentRecord) -> Results:
         lambda: _load_runs(store, record),
         lambda: store.metrics(record.id),
     ]
-    runs, outlines = read_ahead(reads, at_once=_readers(record))
+    (runs, harness), outlines = read_ahead(reads, at_once=_readers(record))
     metrics: dict[str, ScoreGrid] = {}
     for evaluator, names in _names_by_evaluator(record, outlines).items():
         kind = next((each.kind for each in outlines if each.evaluator == evaluator), "CODE")
@@ -149,6 +156,7 @@ def load_results(store: Store, record: ExperimentRecord) -> Results:
             stored = [evaluator, name] if has_own_rows and evaluator not in names else [name]
             grids[name] = _load_scores(store, record, runs, settings, stored)
         metrics |= _skipping_unnamed(grids)
+    outlines += harness
     usages = (
         Usage(each.input_tokens, each.output_tokens, each.cost, paid=each.paid) for each in outlines
     )
@@ -213,19 +221,23 @@ class _SparseGrid:
         self.values[cells] = values
 
 
-def _load_runs(store: Store, record: ExperimentRecord) -> RunGrid:
+def _load_runs(store: Store, record: ExperimentRecord) -> tuple[RunGrid, list[MetricOutline]]:
+    """Also what was spent in `harness()`, if anything, as though by one more evaluator."""
     present, failed = np.zeros((2, *_shape(record)), bool)
     latency = np.full(_shape(record), np.nan)
     for cells, page in _pages(record, functools.partial(store.run_columns, record.id)):
         present[cells] = True
         failed[cells] = any(page.failed) and page.failed
         latency[cells] = np.array(page.duration, dtype=float) / SECOND
-    usage = _load_usage(store, record)
-    return RunGrid(present, failed, latency, reused=usage.pop("reused") == 1, **usage)
+    usage, harness = _load_usage(store, record)
+    return RunGrid(present, failed, latency, reused=usage.pop("reused") == 1, **usage), harness
 
 
-def _load_usage(store: Store, record: ExperimentRecord) -> dict[str, Floats]:
-    usual = dict.fromkeys(UsageColumns._fields[2:], 0.0) | {"first_output": np.nan}
+def _load_usage(
+    store: Store, record: ExperimentRecord
+) -> tuple[dict[str, Floats], list[MetricOutline]]:
+    usual = dict.fromkeys(UsageColumns._fields[2:-1], 0.0) | {"first_output": np.nan}
+    harness = []
     grids = {name: _SparseGrid(record, value) for name, value in usual.items()}
     for cells, page in _pages(record, functools.partial(store.usage_columns, record.id)):
         found = {name: np.array(getattr(page, name), dtype=float) for name in grids}
@@ -237,7 +249,28 @@ def _load_usage(store: Store, record: ExperimentRecord) -> dict[str, Floats]:
         for name, values in found.items():
             if not np.array_equal(values, np.full_like(values, usual[name]), equal_nan=True):
                 grids[name].put(cells, values)
-    return {name: grid.values for name, grid in grids.items()}
+        harness += [_harness_outline(page)] if any(page.harness_spending) else []
+    return {name: grid.values for name, grid in grids.items()}, harness
+
+
+def _harness_outline(page: UsageColumns) -> MetricOutline:
+    spent = list(map(Spending.from_text, page.harness_spending))
+    total = functools.reduce(Spending.plus, spent)
+    unpriced = [at for at, each in zip(page.ordinal, spent, strict=True) if each.cost is None]
+    return MetricOutline(
+        HARNESS,
+        HARNESS,
+        "LLM",
+        False,
+        total.input_tokens,
+        total.output_tokens,
+        sum(each.cost or 0 for each in spent),
+        len(unpriced),
+        min(unpriced, default=None),
+        total.spent,
+        total.cached_calls or 0,
+        total.cached_age,
+    )
 
 
 def _load_scores(

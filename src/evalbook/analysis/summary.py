@@ -34,7 +34,15 @@ from evalbook.errors import UsageError
 from evalbook.records import EvaluationResult, ExperimentStatus, Usage
 from evalbook.rows.clock import SECOND
 from evalbook.rows.experiments import Direction, ExperimentRecord
-from evalbook.rows.results import TASK, EvaluationRow, MetricOutline, RunRow, SpanRow, Spending
+from evalbook.rows.results import (
+    HARNESS,
+    TASK,
+    EvaluationRow,
+    MetricOutline,
+    RunRow,
+    SpanRow,
+    Spending,
+)
 from evalbook.stats.means import is_binary, mean_interval
 from evalbook.stats.tests import Interval, chance_of_all, chance_of_any
 from evalbook.store.liveness import status_of
@@ -78,7 +86,8 @@ def step_costs(
     spans: Sequence[SpanRow],
 ) -> list[StepCost]:
     """Of the steps that called a model, the task first."""
-    spent = defaultdict(Spending, {TASK: run.spending})
+    harness = Spending.from_text(run.harness_spending)
+    spent = defaultdict(Spending, {TASK: run.spending, HARNESS: harness})
     for row in evaluations:
         more = Spending(row.model_calls, row.input_tokens, row.output_tokens, row.cost, row.paid)
         spent[row.evaluator] = spent[row.evaluator].plus(more)
@@ -121,12 +130,13 @@ def _reasons(results: Results, ordinals: list[int], *, of_task: bool) -> list[st
     for row in [] if of_task else store.evaluations(record.id, ordinals):
         if row.cost is None:
             unpriced[row.ordinal, row.repetition].append(row)
-    runs = [
-        run
-        for run in store.runs(RunQuery(record.id, ordinals))
-        if (run.cost is None if of_task else (run.ordinal, run.repetition) in unpriced)
-    ]
-    reasons = []
+
+    def lacks_cost(run: RunRow) -> bool:
+        if of_task:
+            return run.cost is None
+        return run.key[1:] in unpriced or Spending.from_text(run.harness_spending).cost is None
+
+    runs, reasons = list(filter(lacks_cost, store.runs(RunQuery(record.id, ordinals)))), []
     for run in runs[:_TRACES_READ]:
         evaluations = unpriced[run.ordinal, run.repetition]
         for each in step_costs(record, run, evaluations, store.spans([run.trace_id])):
@@ -243,7 +253,7 @@ class Summary(Reported):
     latency_p99: float | None
     task_usage: Usage
     evaluator_usage: Usage | None
-    """`None` in a slice, since it is kept for the whole experiment."""
+    """With the calls in `harness()`. `None` in a slice, since it is kept for the whole."""
     by: str | None
     slices: dict[SliceName, "Summary"]
     unpriced_runs: Unpriced | None = None

@@ -241,7 +241,7 @@ def _numbered(clusters: Indices | None, runs: Indices) -> Indices:
 
 def _read(name: str, results: Results, rows: list[RunRow]) -> list[Any]:
     if name == "outputs":
-        return [decode(run.output) for run in rows]
+        return [None if run.error else decode(run.output) for run in rows]
     if name == "expected":
         examples = by_position(results.store.examples, results.record.selection)
         expected = [decode(example.output) for example in examples]

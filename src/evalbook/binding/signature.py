@@ -95,7 +95,7 @@ def bind(
         elif parameter in lone:
             given = offer.lone
         elif parameter in required:
-            passed = ", or a value in params= (--param)" * (offer is TASK_OFFER)
+            passed = ", or a value in params= (--param)" * ("evaluator" not in offer.role)
             raise UsageError(
                 f"{who} asks for {parameter.name!r}, which is not offered. "
                 f"{suggest(parameter.name, offer.names)} Any other parameter needs a default"
@@ -121,7 +121,7 @@ def bind(
 def require_keywords(function: Callable[..., Any], name: str, names: Iterable[str]) -> None:
     """Refuse a parameter that the task does not take, or that evalbook gives it."""
     who = f"The task {name!r}"
-    parameters = _parameters(function, who, TASK_OFFER)
+    parameters = parameters_of(function, who, TASK_OFFER)
     takes_any = any(each.kind == Parameter.VAR_KEYWORD for each in parameters)
     kinds = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
     known = [each.name for each in parameters if each.kind in kinds and each.name not in _TASK]
@@ -152,11 +152,11 @@ def is_async(function: object) -> bool:
 
 def _open_parameters(function: Callable[..., Any], who: str, offer: Offer) -> list[Parameter]:
     """The parameters that a partial has not filled."""
-    parameters = _parameters(function, who, offer)
+    parameters = parameters_of(function, who, offer)
     return [parameter for parameter in parameters if parameter.name not in _presets(function)]
 
 
-def _parameters(function: Callable[..., Any], who: str, offer: Offer) -> list[Parameter]:
+def parameters_of(function: Callable[..., Any], who: str, offer: Offer) -> list[Parameter]:
     if not callable(function):
         raise UsageError(
             f"The {offer.role} must be a function, not {type(function).__name__}. "

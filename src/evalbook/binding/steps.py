@@ -18,6 +18,7 @@ from evalbook.binding.signature import (
     name_of,
     require_keywords,
 )
+from evalbook.binding.simulated import Simulated
 from evalbook.errors import UsageError
 from evalbook.rows.results import TASK
 from evalbook.values import Json
@@ -50,6 +51,16 @@ class Step:
     """The files and variables that its successful calls have read so far."""
 
     @property
+    def simulation(self) -> Simulated | None:
+        function = self.function.func if type(self.function) is functools.partial else self.function
+        return function if isinstance(function, Simulated) else None
+
+    @property
+    def has_state(self) -> bool:
+        """Then a call that is given up on may have something to clean up."""
+        return bool(self.simulation and self.simulation.setup)
+
+    @property
     def title(self) -> str:
         return f"{'task' if self.key == TASK else 'evaluator'} {self.name!r}"
 
@@ -76,7 +87,10 @@ def task_step(
     require_keywords(task, name, [*(params or ()), *(objects or ())])
     task = functools.partial(task, **objects) if objects else task
     binding = bind(task, name, TASK_OFFER, params)
-    return Step(TASK, name, task, binding, is_async(task), None, location)
+    step = Step(TASK, name, task, binding, is_async(task), None, location)
+    if step.simulation:
+        step.simulation.check_params([*(params or ()), *getattr(task, "keywords", ())])
+    return step
 
 
 def evaluator_steps(evaluators: Evaluators) -> list[Step]:

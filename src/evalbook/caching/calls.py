@@ -26,10 +26,11 @@ from evalbook.caching.misses import redacted
 from evalbook.errors import StoreError
 from evalbook.rows.clock import now
 from evalbook.rows.datasets import hash_text
-from evalbook.rows.results import EntryRow
+from evalbook.rows.results import EntryRow, Spending
 from evalbook.store.locations import open_store, resolve, without_secrets
 from evalbook.store.protocol import Store
 from evalbook.tracing.capture import CallSpan
+from evalbook.tracing.harness import IN_HARNESS
 from evalbook.tracing.usage import CACHE_HITS, CACHE_MISSES, CACHED_AT
 from evalbook.values import Json, decode, encode, storable
 
@@ -145,10 +146,9 @@ class CacheUse(msgspec.Struct):
 
     code: str
     """A hash of that task or evaluator, with its parameters."""
-    hits: int = 0
-    misses: int = 0
-    age: int = 0
-    """Of the oldest entry that was replayed, in microseconds."""
+    counts: Spending = Spending()
+    """Its hits and misses, and the age of the oldest entry that was replayed."""
+    harness_counts: Spending = Spending()
     places: set[str] = set()
     """Those of the draws that this run has made."""
     last: list[str] = []
@@ -252,12 +252,14 @@ class Draws:
 
     def count(self, made_at: int | None) -> None:
         """Count a hit, or for `None` a miss."""
+        use, one = self.use, Spending(cache_misses=1)
+        if made_at is not None:
+            one = Spending(cached_calls=1, cached_age=now() - made_at)
         with self._lock:
-            if made_at is None:
-                self.use.misses += 1
+            if IN_HARNESS.get():
+                use.harness_counts = use.harness_counts.plus(one)
             else:
-                self.use.hits += 1
-                self.use.age = max(self.use.age, now() - made_at)
+                use.counts = use.counts.plus(one)
 
     def mark_span(self, made_at: int | None) -> None:
         """Say on the span that will hold the tokens whether they were paid for."""

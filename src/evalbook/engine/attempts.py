@@ -20,7 +20,15 @@ from evalbook.engine.rescoring import Rescoring, ScoredCall, Waiting
 from evalbook.engine.threads import Threads
 from evalbook.engine.warnings import RunWarnings
 from evalbook.engine.writer import Writer
-from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow, Spending, Superseded
+from evalbook.rows.results import (
+    HARNESS,
+    TASK,
+    EvaluationRow,
+    RunRow,
+    SpanRow,
+    Spending,
+    Superseded,
+)
 from evalbook.store.locations import without_secrets
 from evalbook.tracing.capture import Mirror
 from evalbook.tracing.prices import spending_of
@@ -36,9 +44,12 @@ from evalbook.tracing.spans import (
 from evalbook.tracing.usage import ModelCall, model_calls
 from evalbook.values import encode
 
+_NOTHING = Spending()
+
 
 class RunRecorder:
     _drawn: frozenset[str] = frozenset()
+    harness_spending = _NOTHING
 
     def __init__(
         self,
@@ -79,6 +90,9 @@ class RunRecorder:
         role = "Task" if steps[0].key == TASK else "Evaluation"
         return steps[:1], subject, self._mirror.start(f"{role}: {steps[0].name}")
 
+    def spend_apart(self, spending: Spending) -> None:
+        self.harness_spending = self.harness_spending.plus(spending)
+
     def set_aside(self, step: Step, attempt: Attempt) -> None:
         """Keep a failed attempt that was retried, as spans only."""
         self._set_aside += overlaid([self._call_span(step, attempt)], attempt.spans)
@@ -96,6 +110,7 @@ class RunRecorder:
         if step.key == TASK:
             if job.stored:  # What the failed run had spent is not undone by making it again.
                 spending = spending.plus(job.stored.spending)
+                self.spend_apart(Spending.from_text(job.stored.harness_spending))
             self.row, self._task_spans = self._run_row(attempt, spending), spans
             writer.put(self._record.id, self.row, (), spans, superseded, attempt.attachments)
             self._subject = None
@@ -137,7 +152,8 @@ class RunRecorder:
 
     def _trace(self, run: RunRow) -> tuple[SpanRow, ...]:
         task = [task_span(self._record, self.job.example, run)] if run.span_id else []
-        return tuple(in_tree_order(overlaid(task, self._task_spans)))
+        own = (span for span in self._task_spans if span.step != HARNESS)
+        return tuple(in_tree_order(overlaid(task, own)))
 
     def _run_row(self, attempt: Attempt, spending: Spending) -> RunRow:
         job, subject, failure = self.job, self._subject, attempt.failure
@@ -158,7 +174,10 @@ class RunRecorder:
             str(failure) if failure else None,
             failure.traceback if failure else None,
             attempt.output,
-            first_output_time=None if spending.cached_calls else attempt.first_output_time,
+            0,
+            None if spending.cached_calls else attempt.first_output_time,
+            attempt.harness_time,
+            None if self.harness_spending is _NOTHING else self.harness_spending.to_text(),
         )
 
     def _evaluation_rows(
@@ -214,9 +233,6 @@ class RunRecorder:
             if attempt.spans_unseen:
                 self._mirror.forward(attempt.spans[: len(attempt.spans) - len(own)])
             self._mirror.end(self._ended[-1])
-
-
-_NOTHING = Spending()
 
 
 @dataclass(frozen=True, slots=True)
@@ -276,7 +292,7 @@ class Worker:
                     if not await self._retry(step, attempt, run):
                         return False
                 elif attempt.spans or attempt.cache_use:
-                    self._keep(step, attempt, await self._account(step, attempt), run)
+                    self._keep(step, attempt, await self._account(step, attempt, run), run)
                 else:
                     self._keep(step, attempt, _NOTHING, run)
                 if step.key in self.rescoring.waiting:
@@ -309,15 +325,14 @@ class Worker:
             elif failure and failure.interrupt:
                 stop.request("interrupt", KeyboardInterrupt())
                 return False
-            spending = spending.plus(await self._account(step, attempt))
+            spending = spending.plus(await self._account(step, attempt, run))
             if pause is not None:
                 self.warnings.throttled(self.plan.record, step, pause)
             elif failure and not failure.throttled and failures < self.options.retries:
                 failures += 1
                 await stop.sleep(back_off(failures))
             else:
-                self._keep(step, attempt, spending, run)
-                return True
+                return self._keep(step, attempt, spending, run)
             starts_run, anew = step.key == TASK, failures > 0
             again = [] if stop.reason else await self._attempt([step], run, starts_run, anew)
             if not again:
@@ -327,24 +342,47 @@ class Worker:
             run.set_aside(step, attempt)
             attempt = again[0]
 
-    def _keep(self, step: Step, attempt: Attempt, spending: Spending, run: RunRecorder) -> None:
-        run.keep(step, attempt, spending)
+    def _keep(self, step: Step, attempt: Attempt, spending: Spending, run: RunRecorder) -> bool:
+        """Returns `False` if the harness failed, which leaves the run for a resume."""
         failure, example_id = attempt.failure, run.job.example.id
+        if failure and failure.in_harness:
+            self.warnings.once(
+                (HARNESS, failure.kind),
+                f"The harness of the {step.title} failed on example {example_id!r}, so that run "
+                "is left missing. Further errors of this kind are not shown.\n"
+                f"{(failure.traceback or str(failure)).rstrip()}",
+                is_error=True,
+            )
+            return False
+        run.keep(step, attempt, spending)
         took = attempt.end_time - attempt.start_time
         self.plan.stats.add_call(step.key, took, failed=failure is not None)
         if failure:
             self.warnings.failed(self.plan.record, step, failure, f"on example {example_id!r}")
         elif attempt.saw_nonfinite:
             self.warnings.nonfinite(example_id)
+        return True
 
-    async def _account(self, step: Step, attempt: Attempt) -> Spending:
-        # On a thread, since loading the price list would stall other runs and pass for latency.
-        calls, spending = await self.background.run(self._price, attempt.spans)
+    async def _account(self, step: Step, attempt: Attempt, run: RunRecorder) -> Spending:
+        """Returns the step's own spending. The harness's is noted on the run."""
+        own, apart = _NOTHING, _NOTHING
         if use := attempt.cache_use:
-            counts = Spending(cached_calls=use.hits, cache_misses=use.misses, cached_age=use.age)
-            spending = spending.plus(counts)
+            own, apart = use.counts, use.harness_counts
             await self._tend_cache(attempt.failure, use)
-        self.plan.stats.add_spending(step.key, spending, (call.model for call in calls))
+        if attempt.failure and attempt.failure.in_harness:  # It wasted the system's calls too.
+            attempt.spans = [span._replace(step=HARNESS) for span in attempt.spans]
+            own, apart = _NOTHING, own.plus(apart)
+        spans = [span for span in attempt.spans if span.step != HARNESS]
+        if len(spans) < len(attempt.spans):
+            others = [span for span in attempt.spans if span.step == HARNESS]
+            run.spend_apart(await self._charge(HARNESS, others, apart))
+        return await self._charge(step.key, spans, own)
+
+    async def _charge(self, step: str, spans: list[SpanRow], counts: Spending) -> Spending:
+        # On a thread, since loading the price list would stall other runs and pass for latency.
+        calls, spending = await self.background.run(self._price, spans)
+        spending = spending.plus(counts)
+        self.plan.stats.add_spending(step, spending, (call.model for call in calls))
         self.budget.charge(calls, spending)
         return spending
 

@@ -29,10 +29,14 @@ from evalbook.engine.threads import Threads
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.results import SpanRow
 from evalbook.tracing.capture import CallSpan
+from evalbook.tracing.harness import HarnessClock, set_apart
 from evalbook.tracing.task_trace import TaskTrace
 from evalbook.values import Converter, Json, decode, encode, storable
 
 _OWN_FOLDER = str(Path(__file__).parents[1]) + "/"
+
+HARNESS_ERROR = "__evalbook_in_harness__"
+"""Set on an error as it leaves `harness()`."""
 
 SLOW_DOWN = (429, 529)
 """Too many requests, and Anthropic's status for being overloaded."""
@@ -67,13 +71,15 @@ class Failure:
     """A rate limit or an overload that is worth waiting out."""
     retry_after: float | None = None
     interrupt: bool = False
+    in_harness: bool = False
+    """It is not the system's, so the run is left missing."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}" if self.message else self.kind
 
     @classmethod
-    def timed_out(cls, seconds: float) -> "Failure":
-        return cls("TimeoutError", f"timed out after {seconds:g} s")
+    def timed_out(cls, seconds: float, *, in_harness: bool = False) -> "Failure":
+        return cls("TimeoutError", f"timed out after {seconds:g} s", in_harness=in_harness)
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -90,6 +96,7 @@ class Failure:
             throttled=throttled,
             retry_after=_retry_after(refusal) if throttled else None,
             interrupt=isinstance(error, KeyboardInterrupt),
+            in_harness=any(HARNESS_ERROR in vars(each) for each in _causes(error)),
         )
 
 
@@ -270,6 +277,7 @@ class Attempt(Struct, gc=False):
     first_output_time: int | None = None
     attachments: tuple[Attachment, ...] = ()
     """Those in the output. Their bytes are at hand only while they are held."""
+    harness_time: int | None = None
 
 
 class StepCall:
@@ -281,6 +289,9 @@ class StepCall:
     _draws: Draws | None = None
     _stream: Stream | None = None
     _watch: Watch | None = None
+    harness: HarnessClock | None = None
+    output_so_far: Json = None
+    """What a task leaves if it fails, such as the earlier turns of a conversation."""
 
     def __init__(
         self,
@@ -293,14 +304,20 @@ class StepCall:
         self.step = step
         self.subject, self._span_id = subject, span_id
         self._value_of = value_of or subject.value_of
-        self._span = CallSpan(subject.trace_id, span_id, subject.experiment_id, step.key, on_span)
+        self.span = CallSpan(subject.trace_id, span_id, subject.experiment_id, step.key, on_span)
 
     def start_clock(self) -> None:
         self._start_time, self._clock = time.time_ns() // 1000, time.perf_counter_ns()
 
+    def seconds_used(self) -> tuple[float, float]:
+        """By the system and by the harness."""
+        clock = time.perf_counter_ns()
+        apart = self.harness.microseconds(clock) / 1e6 if self.harness else 0
+        return (clock - self._clock) / 1e9 - apart, apart
+
     def start(self) -> Attempt | None:
         """`None` if the function returned an awaitable."""
-        token = self._span.attach()
+        token = self.span.attach()
         try:
             value = self._invoke()
             if type(value) in _GENERATORS and not self.step.evaluator:
@@ -317,7 +334,7 @@ class StepCall:
             context.detach(token)
 
     async def finish(self, threads: Threads) -> Attempt:
-        token = self._span.attach()
+        token = self.span.attach()
         try:
             if self._pending is not None:
                 CALLER.set(self)
@@ -345,16 +362,18 @@ class StepCall:
             self._stream.is_abandoned = True
         attempt = self._ended()
         attempt.failure = failure
+        if so_far := self.output_so_far:
+            attempt.output, attempt.attachments = encode(so_far), tuple(attachments_in(so_far))
         return attempt
 
     def draws(self) -> Draws | None:
         """Made on first use, so that a call which wraps nothing pays nothing."""
         about = self.subject
-        if about.cache is None or not self._span.is_recording():
+        if about.cache is None or not self.span.is_recording():
             return None
         if self._draws is None:
             run = self.step.key, about.experiment_id, about.example.id, about.repetition
-            vars(self).setdefault("_draws", Draws(about.cache, self._span, *run, about.drawn))
+            vars(self).setdefault("_draws", Draws(about.cache, self.span, *run, about.drawn))
         return self._draws
 
     def _invoke(self) -> Any:
@@ -391,12 +410,16 @@ class StepCall:
     def _ended(self) -> Attempt:
         if self._watch:
             self._watch.close()
-        start_time = self._start_time
-        end_time = start_time + (time.perf_counter_ns() - self._clock) // 1000
-        spans = self._span.close(self.subject.root_span_id, start_time, end_time)
+        start_time, clock = self._start_time, time.perf_counter_ns()
+        end_time = start_time + (clock - self._clock) // 1000
+        spans = self.span.close(self.subject.root_span_id, start_time, end_time)
         attempt = Attempt(self._span_id, start_time, end_time, spans)
         if self._stream and (first := self._stream.first_clock):
-            attempt.first_output_time = start_time + (first - self._clock) // 1000
+            apart = self.harness.microseconds(first) if self.harness else 0
+            attempt.first_output_time = start_time + (first - self._clock) // 1000 - apart
         if self._draws:
             attempt.cache_use = self._draws.so_far()
+        if spans and (self.harness or self._draws):  # A replay may bring a harness's spans too.
+            attempt.spans = set_apart(spans)
+            attempt.harness_time = self.harness.microseconds(clock) if self.harness else None
         return attempt

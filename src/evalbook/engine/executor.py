@@ -13,6 +13,9 @@ from evalbook.tracing.spans import new_span_id
 
 CHEAP_MICROSECONDS = 10_000
 
+CLEANUP_SECONDS = 4
+"""How long a conversation that is given up on gets to clean up its state."""
+
 CALL_TIMEOUT: ContextVar[float | None] = ContextVar("call_timeout", default=None)
 """The seconds that the running call was given, for code that can end itself."""
 
@@ -34,8 +37,9 @@ class LocalExecutor:
         timeout: float | None,
         on_span: Callable[[SpanRow], None] | None = None,
         may_go_on: Callable[[], bool] = lambda: True,
+        on_more_time: Callable[[float], object] = lambda seconds: None,
     ) -> None:
-        self._threads, self._timeout = threads, timeout
+        self._threads, self._timeout, self._on_more_time = threads, timeout, on_more_time
         self._on_span, self._may_go_on = on_span, may_go_on
 
     async def perform(self, steps: Sequence[Step], subject: RunData, span_id: str) -> list[Attempt]:
@@ -66,11 +70,20 @@ class LocalExecutor:
         )
         try:
             await asyncio.wait([running], timeout=self._timeout)
+            # The system and the harness each get the whole timeout.
+            while call.harness and not running.done():
+                if (left := self._timeout - max(call.seconds_used())) <= 0:
+                    break
+                self._on_more_time(left)
+                await asyncio.wait([running], timeout=max(left, 0.01))
             if running.done():
                 return running.result()
-            return call.failed(Failure.timed_out(self._timeout))
+            own, apart = call.seconds_used()
+            return call.failed(Failure.timed_out(self._timeout, in_harness=apart > own))
         finally:
-            running.cancel()
+            if running.cancel() and call.harness:
+                self._on_more_time(CLEANUP_SECONDS)
+                await asyncio.wait([running], timeout=CLEANUP_SECONDS)
 
     async def _on_thread(self, call: StepCall) -> Attempt:
         return await self._threads.run(call.start) or await call.finish(self._threads)

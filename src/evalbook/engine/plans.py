@@ -146,11 +146,11 @@ class Plan:
         }
 
     def precheck(self) -> None:
-        """Let each evaluator refuse the examples, before anything is paid for."""
-        for step in self.evaluators:
-            if step.evaluator and step.evaluator.precheck:
+        """Let each evaluator or simulated user refuse the examples, before anything is paid for."""
+        for step in self.steps:
+            if (code := step.evaluator or step.simulation) and code.precheck:
                 rows = by_position(self.store.examples, self.record.selection)
-                step.evaluator.precheck(row.to_example() for row in rows)
+                code.precheck(row.to_example() for row in rows)
 
 
 def code_of(step: Step) -> Code:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from evalbook.binding.steps import Step
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.results import TASK, Batch, EvaluationRow, RunRow
+from evalbook.rows.results import HARNESS, TASK, Batch, EvaluationRow, RunRow, Spending
 from evalbook.store.paging import by_position, chunks, examples_by_id, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
 from evalbook.tracing.spans import new_trace_id
@@ -78,7 +78,7 @@ class Reuse:
             if not _looks_the_same(reads, old, new):
                 continue
             rows = self._still_valid(record, evaluations, old, new)
-            steps = {TASK, None, *(row.evaluator for row in rows)}
+            steps = {TASK, HARNESS, None, *(row.evaluator for row in rows)}
             trace_id, _ = traces.setdefault(run.trace_id, (new_trace_id(), steps))
             batch.runs.append(
                 run._replace(
@@ -87,6 +87,7 @@ class Reuse:
                     trace_id=trace_id,
                     paid=0.0,
                     reused_from=run.key.id,
+                    harness_spending=run.harness_spending and _unpaid(run.harness_spending),
                 )
             )
             batch.evaluations += (
@@ -112,6 +113,10 @@ class Reuse:
             labels = {row.evaluator for row in rows if row.kind == "HUMAN"}
             names |= labels - record.evaluators.keys() - self.record.evaluators.keys()
         return [row for row in rows if row.evaluator in names and row.error is None]
+
+
+def _unpaid(spending: str) -> str | None:
+    return Spending.from_text(spending)._replace(paid=0.0).to_text()
 
 
 def _asked_for(step: Step) -> list[str]:

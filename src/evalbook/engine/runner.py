@@ -69,7 +69,7 @@ async def compute_totals(
         return [decode(examples[run.example_id].output) for run in page]
 
     readers: dict[str, Callable[[list[RunRow]], list[Any]]] = {
-        "outputs": lambda page: [decode(run.output) for run in page],
+        "outputs": lambda page: [None if run.error else decode(run.output) for run in page],
         "runs": lambda page: [run.to_record(rows) for run, rows in with_evaluations(store, page)],
         "expected": expected,
     }

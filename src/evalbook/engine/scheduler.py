@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from evalbook.engine.attempts import Worker
-from evalbook.engine.executor import LocalExecutor
+from evalbook.engine.executor import CLEANUP_SECONDS, LocalExecutor
 from evalbook.engine.interrupts import GRACE_SECONDS, Stop, ending_for, listening
 from evalbook.engine.jobs import Job, job_pages
 from evalbook.engine.limits import Budget, RateLimiter, SharedLimits
@@ -28,6 +28,7 @@ from evalbook.engine.writer import Writer
 from evalbook.errors import StoreError
 from evalbook.store import liveness
 from evalbook.tracing.capture import connect
+from evalbook.tracing.harness import IN_HARNESS
 
 _POSITION = attrgetter("position")
 
@@ -68,13 +69,16 @@ class _Scheduler:
         self._stop, self._background = stop, background
         self._in_flight: dict[int, asyncio.Task[None]] = {}
         self._limits = SharedLimits(options)
+        self._has_state = any(plan.task.has_state for plan in plans if plan.task)
         ids, self._is_on_trial = [plan.record.id for plan in plans], plans[0].is_on_trial
         limiters = {id: RateLimiter(self._limits, stop.child(id)) for id in ids}
         tracer = connect(options.tracer_provider, set_global=options.set_global_tracer_provider)
         warnings = RunWarnings(options.log, names_experiments=len(plans) > 1)
         self._budget = Budget(options, warnings, stop)
         self._writer = Writer(plans[0].store, ids, rescorings[0].lease.owner.token, stop)
-        self._remote = pool and RemoteExecutor(pool, background, limiters, stop, options)
+        self._remote = pool and RemoteExecutor(
+            pool, background, limiters, stop, options, self._has_state
+        )
         self._runners = []
         for rescoring, pages in zip(rescorings, job_pages(plans), strict=True):
             limiter = limiters[rescoring.plan.record.id]
@@ -106,8 +110,7 @@ class _Scheduler:
                 )
             await asyncio.wait([work, stop.abandoned], return_when="FIRST_COMPLETED")
         finally:
-            for task in (work, *self._in_flight.values()):
-                task.cancel()
+            cancelled = [task for task in (work, *self._in_flight.values()) if task.cancel()]
             for runner in self._runners:
                 runner.stop_reading()
             try:
@@ -115,6 +118,8 @@ class _Scheduler:
             finally:
                 if self._remote:
                     await self._remote.close()
+                elif cancelled and self._has_state:
+                    await asyncio.wait(cancelled, timeout=CLEANUP_SECONDS)
         if stop.error:
             raise stop.error
 
@@ -273,6 +278,7 @@ async def _outcome(
 ) -> BaseException | None:
     """Returns the error, since a KeyboardInterrupt raised in a task would end the loop."""
     _awaiter.set(None)  # A task may run an experiment of its own.
+    IN_HARNESS.set(False)
     try:
         await carry_out(plans, options, stop, threads)
     except BaseException as error:

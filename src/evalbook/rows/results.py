@@ -15,10 +15,13 @@ from evalbook.records import (
     Usage,
 )
 from evalbook.rows.clock import SECOND, to_datetime
-from evalbook.values import decode
+from evalbook.values import decode, encode
 
 TASK = ""
 """The `SpanRow.step` of a task's spans. No evaluator can have this name."""
+
+HARNESS = " "
+"""The same for the spans within `harness()`."""
 
 SEVERAL = ""
 """The `EvaluationRow.annotator` of a row that stands for several people's labels."""
@@ -42,6 +45,13 @@ class Spending(NamedTuple):
     def spent(self) -> float | None:
         """What was paid. `None` when that is unknown."""
         return self.cost if self.paid is None else self.paid
+
+    def to_text(self) -> str | None:
+        return None if self == Spending() else encode(list(self))
+
+    @classmethod
+    def from_text(cls, text: str | None) -> "Spending":
+        return cls(*decode(text)) if text else cls()
 
     def plus(self, other: "Spending") -> "Spending":
         is_all_paid = self.paid is None and other.paid is None
@@ -175,6 +185,11 @@ class RunRow(NamedTuple):
     untimed: int = 0
     """1 for an imported run whose source does not say how long it took. It ends as it starts."""
     first_output_time: int | None = None
+    """As it would have been without the time in `harness()`."""
+    harness_time: int | None = None
+    """The microseconds between the start and the end that were spent in `harness()`."""
+    harness_spending: str | None = None
+    """From `Spending.to_text`. It is one column, since most runs have none."""
 
     @property
     def key(self) -> RunKey:
@@ -184,7 +199,8 @@ class RunRow(NamedTuple):
     def latency(self) -> float | None:
         """A replayed call takes no time, so a run with one says nothing of the system's speed."""
         is_timed = not self.untimed and not self.cached_calls
-        return (self.end_time - self.start_time) / SECOND if is_timed else None
+        took = self.end_time - self.start_time - (self.harness_time or 0)
+        return took / SECOND if is_timed else None
 
     @property
     def spending(self) -> Spending:
@@ -301,6 +317,7 @@ class UsageColumns(NamedTuple):
     cached_age: list[int | None]
     reused: list[int]
     first_output: list[int | None]
+    harness_spending: list[str | None]
 
 
 class ScoreColumns(NamedTuple):

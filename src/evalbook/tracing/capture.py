@@ -17,6 +17,7 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, Status, StatusCod
 from evalbook.errors import UsageError
 from evalbook.rows.clock import now
 from evalbook.rows.results import RunRow, SpanRow
+from evalbook.tracing.harness import IN_HARNESS, MARK
 from evalbook.tracing.spans import (
     exception_attributes,
     new_span_id,
@@ -233,6 +234,8 @@ class Router(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if span.parent and (call := _calls.get(_key(span.parent))):
             call.adopt(span)
+            if IN_HARNESS.get():  # LangChain's spans are no children of the current one.
+                span.set_attribute(MARK, True)
 
     def on_end(self, span: ReadableSpan) -> None:
         if call := _calls.get(_key(span.context)):

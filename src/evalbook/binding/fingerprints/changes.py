@@ -24,6 +24,7 @@ from evalbook.binding.fingerprints.parts import (
     is_blank,
     unseen_in,
 )
+from evalbook.binding.simulated import USER
 from evalbook.rows.experiments import Code
 
 _lock = threading.Lock()
@@ -103,6 +104,24 @@ def changed_parts(before: Code, after: Code) -> list[str]:
     lone = {name: part for name, part in _lone(old, new).items() if part.portable != LOCAL}
     lone = {name: part for name, part in lone.items() if part.kind not in _OF_LIBRARIES}
     return _labels(_differing(old, new, _differ_anywhere), lone) + _changed_files(before, after)
+
+
+def changed_user(before: Code, after: Code) -> list[str]:
+    """What differs between two tasks' simulated users, such as `model`."""
+    if not (is_known(before) and is_known(after)):
+        return []
+    if (USER in before.fingerprint) != (USER in after.fingerprint):
+        return ["only one side has one"]
+    labels = changed_parts(_user_of(before), _user_of(after))
+    return [label.partition(" ")[2] for label in labels]
+
+
+def _user_of(task: Code) -> Code:
+    def within(name: str) -> str:
+        return name.removeprefix(USER).removeprefix("'s ")
+
+    parts = {within(name): part for name, part in task.fingerprint.items() if name.startswith(USER)}
+    return Code(USER, parts, state=[within(n) for n in task.state or () if n.startswith(USER)])
 
 
 def corrections(before: Code, after: Code) -> list[str]:

@@ -5,6 +5,7 @@ What is not known to be irrelevant counts, and what cannot be read is marked as 
 
 import argparse
 import contextlib
+import copy
 import functools
 import importlib
 import importlib.util
@@ -44,6 +45,7 @@ from evalbook.binding.fingerprints.parts import (
     without_credentials,
     without_location,
 )
+from evalbook.binding.simulated import USER, Simulated
 
 # A container within these has a part for each item. A larger one is hashed whole, as one part.
 _MAX_ITEMS, _MAX_NESTED_ITEMS, _MAX_DEPTH = 32, 200, 6
@@ -354,6 +356,10 @@ class Walk:
             self._value(place.variable("self"), value.__self__)
         elif kind is Evaluator:
             self._value(place, value.function)
+        elif kind is Identity:
+            self._built_in(place, value)
+        elif issubclass(kind, Simulated):
+            self._simulation(place, value)
         elif kind is objects.MEMOISED:
             self._value(place, value.__wrapped__)
             if id(value) not in self._logs:
@@ -370,6 +376,19 @@ class Walk:
                 self._object(place.variable("self")._replace(is_held=False), value)
             return not place.name
         return True
+
+    def _simulation(self, place: Place, task: Simulated) -> None:
+        """All that the user reaches is named as its own, so that it can be compared alone."""
+        self._value(place, task.agent)
+        self._value(place.variable("setup")._replace(is_held=False), task.setup)
+        apart = copy.copy(self)
+        Walk.__init__(apart, self._logs)
+        parts = apart.through(task.user_identity)
+        own = {name: f"{USER}'s {name}" if name else USER for name in (*parts, *apart.empty)}
+        for name, part in parts.items():
+            self._put(own[name], part)
+        self.empty |= {own[name]: each for name, each in apart.empty.items()}
+        self.files |= apart.files
 
     def _results(self, place: Place, function: Any) -> None:
         if (id(function), "") not in self._globals:

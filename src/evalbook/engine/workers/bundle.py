@@ -19,6 +19,7 @@ from evalbook.binding.fingerprints.objects import is_users_object
 from evalbook.binding.fingerprints.parts import UNSEEN, Parts
 from evalbook.binding.fingerprints.syntax import instructions_of, nested_code
 from evalbook.binding.fingerprints.walk import Place, Walk
+from evalbook.binding.simulated import Simulated
 from evalbook.binding.steps import Step
 from evalbook.errors import UsageError
 
@@ -225,6 +226,8 @@ def _culprit(name: str, value: object) -> tuple[str, object]:
 def _parts(value: Any) -> Mapping[str, object]:
     if isinstance(value, functools.partial):
         return {"function": value.func, "argument": value.args, **value.keywords}
+    if isinstance(value, Simulated):
+        return {"agent": value.agent, "setup": value.setup, **value.user_identity.settings}
     if type(value) is _CACHED_FUNCTION:
         return {value.__wrapped__.__name__: value.__wrapped__}
     if inspect.ismodule(value) and is_users_object(value):

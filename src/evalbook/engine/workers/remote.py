@@ -83,6 +83,9 @@ def _has_attachments(order: Order) -> bool:
 
 
 class Listener(Protocol):
+    has_state: bool
+    """Whether calls that are given up on need a moment to clean up."""
+
     def look_again(self) -> None:
         """There may be room for more orders."""
 
@@ -168,7 +171,8 @@ class Links:
             self.connected.remove(link)
             if link.orders:
                 self._listener.lost(link, death)
-            await channel.close(at_once=bool(link.orders) or not is_fit)
+            is_busy = bool(link.orders) and not self._listener.has_state
+            await channel.close(at_once=is_busy or not is_fit)
 
     def _report_failure(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
@@ -199,7 +203,9 @@ class RemoteExecutor:
         limiters: dict[str, RateLimiter],
         stop: Stop,
         options: Options,
+        has_state: bool,
     ) -> None:
+        self.has_state = has_state
         self._limiters, self._stop, self._options = limiters, stop, options
         self._is_shared = pool.shares_workers
         self._places = {experiment_id: at for at, experiment_id in enumerate(limiters)}

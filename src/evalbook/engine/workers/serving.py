@@ -95,7 +95,7 @@ class _Server:
         set_alarm: SetAlarm | None,
     ) -> None:
         self._code, self._threads, self._turns, self._set_alarm = code, threads, turns, set_alarm
-        self._executor = LocalExecutor(threads, code.timeout)
+        self._executor = LocalExecutor(threads, code.timeout, on_more_time=self._allow)
         self.outbox: Outbox[OrderResult] = Outbox()
 
     async def answer(self, order: Order) -> None:
@@ -110,16 +110,25 @@ class _Server:
             attempts += ([] for _ in order.requests[len(attempts) :])
             if self._set_alarm:
                 self._set_alarm(None)
-            is_last = bool(self._set_alarm and self._threads.busy)
+            is_last = bool(self._set_alarm and self._may_still_compute(attempts))
             self.outbox.put(OrderResult(order.number, attempts, is_last))
+
+    def _allow(self, seconds: float) -> None:
+        if self._set_alarm:
+            self._set_alarm(seconds + _SECONDS_PAST_TIMEOUT)
+
+    def _may_still_compute(self, attempts: list[list[Attempt]]) -> bool:
+        """After a timeout. A conversation, which leaves its turns, has threads of its own."""
+        failures = (each.failure for run in attempts for each in run if each.output != "null")
+        return bool(self._threads.busy) or any(f and f.kind == "TimeoutError" for f in failures)
 
     async def _perform(self, request: CallRequest) -> list[Attempt]:
         code, subject = self._code, request.subject
         steps = [code.steps[key] for key in request.steps]
         attempts: list[Attempt] = []
         while (left := steps[len(attempts) :]) and not (attempts and attempts[-1].failure):
-            if self._set_alarm and code.timeout is not None:
-                self._set_alarm(code.timeout + _SECONDS_PAST_TIMEOUT)
+            if code.timeout is not None:
+                self._allow(code.timeout)
             span_id = new_span_id() if attempts else request.span_id
             attempts += await self._executor.perform(left, subject, span_id)
             if use := attempts[-1].cache_use:

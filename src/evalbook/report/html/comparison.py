@@ -162,7 +162,13 @@ def _card(comparison: Comparison, metric: str, change: Change, asked: Column, li
 def _outputs(old: Produced, new: Produced, limit: int) -> tuple[Shown, Shown]:
     if old.error is None and new.error is None:
         return side_by_side(old.output, new.output, limit)
+    if all(isinstance(each.output, dict) for each in (old, new)):  # A conversation's earlier turns.
+        return side_by_side(_with_error(old), _with_error(new), limit)
     return shown(old.error or old.output, limit), shown(new.error or new.output, limit)
+
+
+def _with_error(run: Produced) -> Json:
+    return run.output if run.error is None else run.output | {"error": run.error}
 
 
 def _repetitions(

@@ -132,6 +132,8 @@ def side_by_side(old: Json, new: Json, limit: int | None) -> tuple[Shown, Shown]
     for differs, run in groupby(pairs, _differs):
         rows = list(map(_marked, run))
         middle = range(1, len(rows) - 1) if not differs and len(rows) >= _SHORTEST_FOLD + 2 else ()
+        if not (differs or sides[0]) and len(rows) > 2 and rows[0][0].form == "turn":
+            middle = range(len(rows) - 1)  # Two conversations open where they part.
         for at, row in enumerate(rows):
             for blocks, block in zip(sides, row, strict=True):
                 blocks.append(block._replace(folded=True) if at in middle else block)

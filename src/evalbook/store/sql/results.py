@@ -118,7 +118,11 @@ class SqlColumns:
             *column["cost", "paid", "cached_calls", "cache_misses", "cached_age"],
             _flag(column.reused_from),
             column.first_output_time - column.start_time,
-        ).where(column.experiment_id == experiment_id, _has_usage(runs) | is_reused | streams)
+            column.harness_spending,
+        ).where(
+            column.experiment_id == experiment_id,
+            _has_usage(runs) | is_reused | streams | column.harness_spending.is_not(None),
+        )
         with self.database.reading() as connection:
             return UsageColumns(*_columns(connection, query, runs, start, stop))
 

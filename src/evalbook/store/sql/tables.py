@@ -23,6 +23,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     case,
+    func,
     or_,
     select,
     text,
@@ -139,7 +140,7 @@ runs = Table(
 runs.c.untimed.server_default = DefaultClause("0")
 
 # `untimed` stands after the long text, so it is read only where it can be set.
-_elapsed = runs.c.end_time - runs.c.start_time
+_elapsed = runs.c.end_time - runs.c.start_time - func.coalesce(runs.c.harness_time, 0)
 run_duration = case(
     (runs.c.cached_calls > 0, None), (_elapsed != 0, _elapsed), (runs.c.untimed == 0, _elapsed)
 )

@@ -18,6 +18,8 @@ def upgrade() -> None:
     _move_sweep_settings()
     _add_sessions()
     _add_trace_scores()
+    op.add_column("runs", sa.Column("harness_time", sa.BigInteger))
+    op.add_column("runs", sa.Column("harness_spending", _TEXT))
 
 
 def _columns(*groups: str) -> Iterator[sa.Column[Any]]:
