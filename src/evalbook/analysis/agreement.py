@@ -12,12 +12,12 @@ import numpy as np
 
 from evalbook.analysis.display import Reported
 from evalbook.analysis.groups import Outlines, own_clusters
-from evalbook.analysis.results import Flags, Floats, Results, ScoreGrid, example_means
+from evalbook.analysis.results import Flags, Floats, Indices, Results, ScoreGrid, example_means
 from evalbook.analysis.summary import likely_bounds
 from evalbook.binding.evaluator import BOOLEAN_LABELS, folded
 from evalbook.errors import UsageError, suggest
 from evalbook.rows.experiments import Code, EvaluatorRecord, ExperimentRecord
-from evalbook.rows.results import Answer, RunKey
+from evalbook.rows.results import IN_A_PAIR, Answer, RunKey
 from evalbook.stats.agreement import (
     Confusion,
     corrected_mean,
@@ -89,6 +89,14 @@ class People:
     @property
     def disputed(self) -> list[RunKey]:
         return [run for run, answers in self.shared.items() if len(set(_votes(answers))) > 1]
+
+    @property
+    def in_pairs(self) -> Flags:
+        """The runs that are labelled only because a round of pairs chose them."""
+        found = np.zeros((self.record.example_count, self.record.repetitions), bool)
+        for run, answers in self.by_run.items():
+            found[cell_of(run)] = all(IN_A_PAIR in (each.metadata or "") for each in answers)
+        return found
 
     def only(self, annotator: str | None) -> "People":
         own = (each for each in self.answers if each.annotator == annotator)
@@ -242,7 +250,7 @@ def agreement_between(
     worst = judge.worst_score()
     clusters = own_clusters(Outlines(results.store, results.record))
     mean, interval = (
-        corrected_mean(judge.score, human_scores, judge.failed, worst, alpha, clusters)
+        _corrected(judge, human_scores, people.in_pairs, alpha, clusters)
         if has_scores
         else (None, None)
     )
@@ -278,6 +286,20 @@ def agreement_between(
         tied=int(tied.sum()),
         mistakes=[RunKey(results.record.id, at, earlier + 1).id for at, earlier in mistakes],
     )
+
+
+def _corrected(
+    judge: ScoreGrid, human: Floats, in_pairs: Flags, alpha: float, clusters: Indices | None
+) -> tuple[float | None, Interval | None]:
+    """The label of a run that was chosen in a pair speaks for that run alone."""
+    unlabelled = ~np.isnan(judge.score) & np.isnan(human)
+    own = in_pairs & ~np.isnan(judge.score + human) & unlabelled.any()
+    others, worst = np.where(own, np.nan, judge.score), judge.worst_score()
+    mean, interval = corrected_mean(others, human, judge.failed, worst, alpha, clusters)
+    if mean is None or not own.any():
+        return mean, interval
+    shift = float((human[own] - mean).sum() / (~np.isnan(judge.score) | judge.failed).sum())
+    return mean + shift, interval and (interval[0] + shift, interval[1] + shift)
 
 
 def peoples_scores(results: Results, metric: str, name: str, others: Sequence[Results]) -> Floats:

@@ -10,7 +10,7 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from evalbook.analysis.agreement import peoples_scores
+from evalbook.analysis.agreement import load_people, peoples_scores
 from evalbook.analysis.differences import Difference, Labels, Verdict, gain
 from evalbook.analysis.pairing import Pairing
 from evalbook.analysis.results import Flags, Floats, Indices, Results
@@ -26,6 +26,7 @@ from evalbook.store.protocol import RunQuery
 from evalbook.values import canonical, decode
 
 ENOUGH_LABELS = 30
+_SHOW_A_SCALE = 10
 
 # The strata. Graded scores also part large moves from small ones.
 _LOST, _TIED, _WON, _LOST_MUCH, _WON_MUCH, _UNSCORED, _OLD_FAILED, _NEW_FAILED = range(_KINDS := 8)
@@ -44,8 +45,10 @@ class Level(NamedTuple):
 class LabelledRuns:
     """One side's runs, with the evaluator's scores and people's. A failure needs no label."""
 
-    def __init__(self, results: Results, labels: Floats, metric: str, worst: float) -> None:
-        grid = results.metrics[metric]
+    def __init__(
+        self, results: Results, labels: Floats, metric: str, worst: float, name: str = ""
+    ) -> None:
+        grid, self.name = results.metrics[metric], name
         self.results, self.evaluator = results, grid.evaluator
         self.scores, self.failed = grid.counting_failures(worst), results.runs.failed
         self.given = np.where(self.failed, np.nan, labels)
@@ -56,7 +59,8 @@ class LabelledRuns:
         cls, sides: Sequence[Results], metric: str, name: str, worst: float
     ) -> list["LabelledRuns"]:
         return [
-            cls(each, peoples_scores(each, metric, name, sides), metric, worst) for each in sides
+            cls(each, peoples_scores(each, metric, name, sides), metric, worst, name)
+            for each in sides
         ]
 
     def sample(
@@ -97,6 +101,11 @@ def why_unreadable(name: str, sides: Sequence[LabelledRuns]) -> str | None:
             if declared:
                 return "some lie outside its bounds"
             return "some lie far outside its scores. Label on its scale, or declare its bounds"
+    given = np.concatenate([side.given for side in sides], axis=None)
+    if np.count_nonzero(~np.isnan(given)) >= _SHOW_A_SCALE:
+        top, judges_top = np.nanmax(given), max(np.nanmax(side.scores) for side in sides)
+        if judges_top > 1 and top <= max(1, judges_top / 4):
+            return f"they go up to {top:g}, and its scores to {judges_top:g}. Label on its scale"
     return None
 
 
@@ -107,12 +116,17 @@ def _likely_range(scores: Floats) -> Interval:
 
 
 def corrected_level(
-    side: LabelledRuns, clusters: Indices | None, alpha: float, pairs: "LabelledPairs | None"
+    side: LabelledRuns,
+    clusters: Indices | None,
+    alpha: float,
+    pairs: "LabelledPairs | None",
 ) -> Level | None:
     """`None` while the labels are too few. `pairs` tell by what else they may have been chosen."""
     kinds = np.zeros(side.scores.shape, int)
     if pairs:
         kinds[pairs.pairing.candidate, : pairs.width] = pairs.strata + 1
+    else:  # Without the other side, a round's labels speak only for their own runs.
+        kinds[load_people(side.results.store, side.results.record, side.name).in_pairs] = 1
     sample = side.sample(np.arange(len(side.scores)), clusters, kinds)
     count, found = int(sample.is_labelled.sum()), sample.estimate()
     if not count or (count < ENOUGH_LABELS and sample.unlabelled):

@@ -35,7 +35,7 @@ def _footnotes(found: Agreement) -> list[str]:
     if found.corrected_mean is None:
         lines.append(
             "No corrected mean: it needs a score with every verdict and every label, and labels "
-            "on each of the judge's usual verdicts."
+            "on each of the judge's usual verdicts, apart from those of a round of pairs."
         )
     elif found.interval is None:
         lines.append(f"{corrected}. There is no interval until the labels vary between examples.")

@@ -330,6 +330,10 @@ class ScoreColumns(NamedTuple):
     label: list[str | None]
 
 
+IN_A_PAIR = "chosen_in_a_pair"
+"""In a label's metadata. Its run was chosen for differing from another, so it is no fair sample."""
+
+
 class Answer(NamedTuple):
     """What one person said of one run, without their note."""
 
@@ -338,6 +342,7 @@ class Answer(NamedTuple):
     annotator: str | None
     score: float | None
     label: str | None
+    metadata: str | None = None
 
 
 class MetricOutline(NamedTuple):

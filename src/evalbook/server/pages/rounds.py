@@ -20,7 +20,7 @@ from evalbook.report.html.environment import url
 from evalbook.report.html.experiment import Entry, entries, runs_at
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.results import RunKey
+from evalbook.rows.results import IN_A_PAIR, RunKey
 from evalbook.server.pages import labelling
 from evalbook.server.pages.compare import read_sides
 from evalbook.server.pages.forms import Submitted, about
@@ -130,7 +130,7 @@ def store_pair(visit: Visiting, form: Submitted) -> Response:
                 )
             earlier = labelling.labels_on(visit, task, run.key).get(annotator)
             note = form[f"note.{place}"].strip() or (earlier.explanation if earlier else None)
-            labels[run.key.id] = EvaluationResult(*answer, note)
+            labels[run.key.id] = EvaluationResult(*answer, note, metadata={IN_A_PAIR: True})
     for run_id, label in labels.items():
         client = visit.request.app.state.client
         add_evaluation(run_id, task.name, label, annotator=annotator, client=client)
