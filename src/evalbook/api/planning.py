@@ -49,6 +49,14 @@ def git_state() -> GitState | None:
     )
 
 
+class Sampled(NamedTuple):
+    """A random part of a dataset that may have yet to be read from its file."""
+
+    source: object
+    size: int
+    seed: int
+
+
 class StoredExamples(NamedTuple):
     """The examples of a new experiment, in the store that its results go to."""
 
@@ -114,7 +122,10 @@ def store_examples(
     """
     home = client_for(client, given)
     target = home if record else ScratchClient(home)
-    dataset = _stored_dataset(given, home) or _import(given, target)
+    named = given.source if isinstance(given, Sampled) else given
+    dataset = _stored_dataset(named, home) or _import(named, target)
+    if isinstance(given, Sampled):
+        dataset = dataset.sample(given.size, given.seed)
     if not len(dataset):
         raise UsageError(f"No examples of {dataset.name!r} are selected, so nothing would run.")
     count, selection = min(len(dataset), limit or len(dataset)), selection_of(dataset)

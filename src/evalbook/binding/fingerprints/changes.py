@@ -124,6 +124,17 @@ def _user_of(task: Code) -> Code:
     return Code(USER, parts, state=[within(n) for n in task.state or () if n.startswith(USER)])
 
 
+def portable_parts(code: Code) -> dict[str, str]:
+    """Equal for two runs of unchanged code. It is empty if the code is not known."""
+    if not is_known(code):
+        return {}
+    parts = _settings(code, code) | _inputs(code)
+    return {
+        name: part.exact if part.kind == "variable" else part.portable
+        for name, part in parts.items()
+    }
+
+
 def corrections(before: Code, after: Code) -> list[str]:
     """The built-in evaluators, such as `token_f1()`, of which the two hold different versions."""
     old, new = _versions(before), _versions(after)

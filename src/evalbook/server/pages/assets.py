@@ -12,7 +12,7 @@ from evalbook.rows.datasets import hash_text
 _HEADERS = {"cache-control": "private, max-age=31536000", "x-content-type-options": "nosniff"}
 _PARTS = {
     "pages.css": ["pages.css", "forms.css"],
-    "pages.js": ["keys.js", "live.js", "forms.js", "labels.js"],
+    "pages.js": ["keys.js", "live.js", "forms.js", "labels.js", "audit.js"],
 }
 
 router = APIRouter()

@@ -269,11 +269,11 @@ def _rescorings(visit: Visit, dataset: DatasetRow, row: ExampleRow) -> list[Resc
             old = _find(visit, dataset, record.selection.version_id)
             if old and old.digest != row.digest:
                 input_changed = not same(old.to_example().input, row.to_example().input)
-                found.append(Rescoring(record, *_commands(record, server), input_changed))
+                found.append(Rescoring(record, *rescoring_commands(record, server), input_changed))
     return found
 
 
-def _commands(record: ExperimentRecord, server: str) -> tuple[str, str | None]:
+def rescoring_commands(record: ExperimentRecord, server: str) -> tuple[str, str | None]:
     dataset = record.selection.dataset_id
     locations = [each.code.location for each in record.evaluators.values()] or [None]
     command = ["evalbook", "evaluate", record.id, "--dataset", dataset, "--client", server]
