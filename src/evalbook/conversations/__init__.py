@@ -1,0 +1,1 @@
+"""Conversations between an agent and a simulated user, as ordinary tasks."""
