@@ -9,6 +9,7 @@ from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
+from evalbook.analysis.monitoring import Alarm, MonitoredMetric, Monitoring
 from evalbook.analysis.pairwise import Judgement, Pairwise
 from evalbook.analysis.ranking import Effect, Entry, Ranking
 from evalbook.analysis.summary import Metric, Summary, Unpriced
@@ -34,6 +35,7 @@ from evalbook.api.experiments import (
 )
 from evalbook.api.importing import async_import_experiment, import_experiment
 from evalbook.api.labels import add_evaluation, agreement
+from evalbook.api.monitoring import async_monitor, monitor
 from evalbook.api.pairwise import pairwise
 from evalbook.api.ranking import Sweep, get_sweep, rank
 from evalbook.api.running import (
@@ -79,6 +81,7 @@ from evalbook.tracing.task_trace import TaskTrace
 
 __all__ = [
     "Agreement",
+    "Alarm",
     "Attachment",
     "Change",
     "CheckFailed",
@@ -108,6 +111,8 @@ __all__ = [
     "Kind",
     "Labels",
     "Metric",
+    "MonitoredMetric",
+    "Monitoring",
     "NotFoundError",
     "Pairwise",
     "Ranking",
@@ -132,6 +137,7 @@ __all__ = [
     "async_evaluate_experiment",
     "async_evaluate_traces",
     "async_import_experiment",
+    "async_monitor",
     "async_resume_experiment",
     "async_run_experiment",
     "async_sweep",
@@ -157,6 +163,7 @@ __all__ = [
     "list_datasets",
     "list_experiments",
     "list_projects",
+    "monitor",
     "pairwise",
     "rank",
     "resume_experiment",

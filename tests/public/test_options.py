@@ -15,6 +15,7 @@ GROUPS = {
     "run_experiment": NewRunOptions,
     "resume_experiment": EngineOptions,
     "evaluate_experiment": EngineOptions,
+    "monitor": EngineOptions,
     "sweep": NewRunOptions,
     "import_experiment": RecordOptions,
 }

@@ -7,6 +7,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
+from shop import good, minute, send
 from support import run
 
 import evalbook as eb
@@ -18,6 +19,7 @@ from evalbook.report import forms, markdown
 from evalbook.report.blocks import Headline, Line, Notes, Table
 
 KINDS = ["Summary", "Comparison", "Checked", "Ranking", "Explanation", "Agreement", "Pairwise"]
+KINDS += ["Monitoring"]
 HOSTILE = {
     "html": "<img src=x>",
     "rich": "[red]a[/b]",
@@ -46,6 +48,9 @@ def results_with(text):
         eb.add_evaluation(each, "person", each.output == "yes")
     unset = ["minimum", "maximum", "margin", "summary_evaluators", "client", "metrics", "cluster"]
     limits = dict.fromkeys([*unset, "labels"]) | {"max_errors": 0, "strict": True, "alpha": 0.05}
+    send(0, 20, 1, client=client)
+    send(20, 18, 0, client=client, version=text)
+    reference = eb.get_sessions("shop", until=minute(20), client=client)
     errored = eb.Judgement("0", 1, "error", text)
     found = [
         new.summary("k"),
@@ -53,6 +58,7 @@ def results_with(text):
         run_check(new, baseline=old, by="k", **limits),
         eb.rank([old, new], by="k"),
         new.explain(),
+        eb.monitor("shop", {metric: good}, reference=reference, progress=False),
         eb.agreement(new, metric, "person"),
         eb.Pairwise(
             "worse", 1, 9, 0, 1, 0, 0.1, (0, 0.4), 0.02, 10, 0, [errored], eb.Usage(), 0.05

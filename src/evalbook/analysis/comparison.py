@@ -24,6 +24,7 @@ from evalbook.analysis.differences import (
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt, find_doubts, replay_warnings
 from evalbook.analysis.explanation import (
+    Depth,
     Explanation,
     ScoredSide,
     Subject,
@@ -131,6 +132,8 @@ class Comparison(Reported):
     """The examples that would be paired had both sides run them all."""
     doubts: list[Doubt] = field(default_factory=list, kw_only=True)
     """Those of the warnings that fail a strict check."""
+    unit: str = field(default="example", kw_only=True)
+    """What is counted: `"session"` for live traffic, where `paired` counts the candidate's."""
     evidence: InitVar[_Evidence]
 
     def __post_init__(self, evidence: _Evidence) -> None:
@@ -174,6 +177,9 @@ class Comparison(Reported):
 
     def to_dict(self) -> dict[str, Json]:
         """Every field as strict JSON, with `headline`, `steadiness` and the worst `regressions`."""
+        return super().to_dict() | self._details()
+
+    def _details(self) -> dict[str, Json]:
         steadiness = {
             attempts.name: {"baseline": old, "candidate": new}
             for attempts, (old, new) in self._steadiness().items()
@@ -189,7 +195,7 @@ class Comparison(Reported):
             ]
         except NotFoundError:  # A side has been deleted since, and the figures still hold.
             regressions = None
-        return super().to_dict() | {"steadiness": steadiness, "regressions": regressions}
+        return {"steadiness": steadiness, "regressions": regressions}
 
     def _steadiness(self) -> dict[Attempts, tuple[float, float]]:
         """Both sides' `correct^k` and `correct@k`, for each 0/1 metric that was repeated."""
@@ -205,6 +211,10 @@ class Comparison(Reported):
                 if (both := ~np.isnan(old + new)).any():
                     found[attempts] = float(old[both].mean()), float(new[both].mean())
         return found
+
+    def _search(self, depth: Depth) -> Explanation | None:
+        subject = self._subject()
+        return explain(subject, depth) if subject and subject.values[subject.rows].any() else None
 
     def _subject(self, metric: str | None = None) -> Subject | None:
         """`None` if no metric is named, and none has a score for each example."""
@@ -283,7 +293,7 @@ def compare_results(
     def part(name: SliceName | None, pairs: Indices, worse_slice: bool = False) -> Comparison:
         old = _side(baseline, pairing.baseline[pairs], stopped_early=False)
         new = _side(candidate, pairing.candidate[pairs], stopped_early=bool(rule))
-        verdict = _overall([each.verdict for each in judged[name].values()], worse_slice)
+        verdict = overall([each.verdict for each in judged[name].values()], worse_slice)
         if not (old.finished and new.finished and pairs.size):
             verdict = "incomplete"
         count, early = pairs.size, bool(rule)
@@ -415,7 +425,7 @@ def _applies(scores: PairedScores, pairs: Indices) -> bool:
     return not all(np.isnan(side.mean[pairs]).all() for side in (scores.baseline, scores.candidate))
 
 
-def _overall(verdicts: list[Verdict], worse_slice: bool) -> Verdict:
+def overall(verdicts: list[Verdict], worse_slice: bool) -> Verdict:
     if worse_slice or "worse" in verdicts:
         return "worse"
     if not verdicts or "incomplete" in verdicts:

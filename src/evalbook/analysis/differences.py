@@ -26,7 +26,12 @@ from evalbook.stats.tests import Interval, holm, least_p
 
 Verdict: TypeAlias = Literal["better", "worse", "inconclusive", "incomplete"]
 Gap: TypeAlias = Literal[
-    "baseline_lacks", "candidate_lacks", "baseline_unscored", "candidate_unscored", "untestable"
+    "baseline_lacks",
+    "candidate_lacks",
+    "baseline_unscored",
+    "candidate_unscored",
+    "shares_differ",
+    "untestable",
 ]
 Test: TypeAlias = Callable[[Floats, Floats, Indices], PairedTest | None]
 """Takes both sides' runs, and the pairs that they belong to."""
@@ -65,6 +70,8 @@ class Difference:
     n: int = 0
     units: int = 0
     """How many are independent: `n`, or the number of clusters."""
+    baseline_n: int | None = None
+    """Set for live traffic: the baseline's sessions with a score. `n` is then the candidate's."""
     baseline: float | None = None
     candidate: float | None = None
     difference: float | None = None

@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -46,6 +46,7 @@ from evalbook.records import Example, Span
 from evalbook.rows.datasets import ExampleRow
 from evalbook.rows.experiments import Direction
 from evalbook.rows.results import TASK, EvaluationRow, RunRow, SpanRow
+from evalbook.rows.traces import TraceOutline
 from evalbook.stats.means import differences, is_binary, mean_difference
 from evalbook.stats.search import low_slices
 from evalbook.store.paging import by_position, chunks, examples_by_id, read_in_pages
@@ -85,14 +86,40 @@ class ScoredSide(NamedTuple):
     scores: SideScores
 
 
+class Reply(NamedTuple):
+    """What a live trace or session gave, which a case has in place of a run."""
+
+    output: str
+    error: str | None
+    source: TraceOutline
+
+
 class Case(NamedTuple):
     """One example, with each side's mean score and the run that best shows how it fared."""
 
     example: Example
     scores: list[float]
-    runs: list[RunRow]
+    runs: Sequence[RunRow | Reply]
     reason: str | None
     """For the last of the runs."""
+
+
+class Explainable(Protocol):
+    """What the views of an explanation need: a `Subject`, or its like for live traffic."""
+
+    is_paired: ClassVar[bool]
+
+    @property
+    def metric(self) -> str: ...
+    @property
+    def noun(self) -> str: ...
+    @property
+    def is_comparison(self) -> bool: ...
+    @property
+    def is_classifier(self) -> bool: ...
+    @property
+    def rows(self) -> Indices: ...
+    def cases(self, rows: Indices, start: int, count: int) -> list[Case]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +136,9 @@ class Subject:
     alpha: float
     is_classifier: bool = False
     """Then the scores say which answers are right, and their mean is not the metric."""
+
+    is_paired: ClassVar[bool] = True
+    noun: ClassVar[str] = "example"
 
     @property
     def is_comparison(self) -> bool:
@@ -362,8 +392,8 @@ class Finding:
     """In the dataset's order."""
     inside: float
     """The mean difference from the baseline or, for one experiment, the mean."""
-    outside: float
-    """The same for the examples that are in neither this finding nor a stronger one."""
+    outside: float | None
+    """The same for those in neither this finding nor a stronger one, if there are any."""
     p_value: float
     """Adjusted for the whole search."""
     examples: list[Example] = field(repr=False)
@@ -371,7 +401,7 @@ class Finding:
 
 
 class _Evidence(NamedTuple):
-    subject: Subject
+    subject: Explainable
     rows: dict[str, Indices]
     """Of each finding and symptom, by its description."""
     phrases: dict[str, str]
@@ -406,7 +436,7 @@ class Explanation(Reported):
         object.__setattr__(self, "_evidence", evidence)
 
     @property
-    def _subject(self) -> Subject:
+    def _subject(self) -> Explainable:
         return self._evidence.subject
 
     @property
@@ -428,24 +458,42 @@ def explain(subject: Subject, depth: Depth = "full") -> Explanation:
     else:
         rows, examples = _sample(subject)
         catalogue = Catalogue(examples, rows.size)
+    findings = strongest(_findings(subject, rows, catalogue), depth)
+    most_read = None if depth == "full" or rows.size == subject.rows.size else _QUICK_RUNS
+    symptoms = [] if depth == "first" else find_symptoms(subject, most_read)
+    return explanation_of(subject, subject.direction, findings, symptoms, catalogue, rows.size)
+
+
+def strongest(
+    found: Iterable[tuple[Finding, Indices]], depth: Depth
+) -> list[tuple[Finding, Indices]]:
+    """Reads no further than it must, since each finding is a search of its own."""
     most = 1 if depth == "first" else _MOST_FINDINGS
     findings: list[tuple[Finding, Indices]] = []
     on_length: list[tuple[Finding, Indices]] = []
-    for each in _findings(subject, rows, catalogue):
+    for each in found:
         (on_length if each[0].description.startswith(LENGTH) else findings).append(each)
         if len(findings) == most:
             break
-    findings = [*findings, *on_length][:most]
-    most_read = None if depth == "full" or rows.size == subject.rows.size else _QUICK_RUNS
-    symptoms = [] if depth == "first" else find_symptoms(subject, most_read)
+    return [*findings, *on_length][:most]
+
+
+def explanation_of(
+    subject: Explainable,
+    direction: Direction,
+    findings: list[tuple[Finding, Indices]],
+    symptoms: list[tuple[Symptom, Indices]],
+    catalogue: Catalogue,
+    searched: int,
+) -> Explanation:
     members = {each.description: rows for found in (findings, symptoms) for each, rows in found}
     return Explanation(
         subject.metric,
-        subject.direction,
+        direction,
         [each for each, _ in findings],
         [each for each, _ in symptoms],
         len(catalogue.slices),
-        rows.size,
+        searched,
         _Evidence(subject, members, catalogue.phrases),
     )
 

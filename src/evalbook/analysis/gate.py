@@ -1,7 +1,7 @@
 """Holds an experiment to its limits and its baseline, and finds every reason why it fails."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ from evalbook.analysis.results import (
     grid_of,
     never_scored,
 )
+from evalbook.analysis.traffic import Scored, Traffic, scoring_of
 from evalbook.binding.evaluator import BOOLEAN_LABELS
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentStatus
@@ -36,8 +37,10 @@ GAPS: dict[Gap, str] = {
     "fair sample",
     "candidate_unscored": "the candidate left clearly more examples unscored, so the rest are no "
     "fair sample",
+    "shares_differ": "the shares of sessions that gave it clearly differ, so it does not decide",
     "untestable": "the early stop did not bet on it; resume the experiment to test it",
 }
+_ANY_RANGE = -math.inf, math.inf
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,15 +99,53 @@ def examine(results: Results, limits: Limits, comparison: Comparison | None) -> 
             conditions.append(_limit(results, name, limit, kind, level))
     if comparison:
         for name, margin in limits.margin.items():
-            _require_reachable(name, margin, _range_of(name, results, comparison))
+            require_reachable(name, margin, _range_of(name, results, comparison))
         conditions += _against_baseline(comparison, limits.margin)
+    doubts = _thin_limits(results, limits)
+    return _outcome(results.record.name, conditions, doubts, limits, comparison)
+
+
+def examine_traffic(traffic: Traffic, limits: Limits, comparison: Comparison | None) -> Checked:
+    """Live traffic always has failed requests. They count in its metrics, and not as errors."""
+    errors = sum(
+        len({each.evaluator for each in item.scores.values() if each.errored})
+        for item in traffic.items
+    )
+    message = f"Failed evaluations: {errors:,}. max_errors allows {limits.max_errors:,}."
+    has_scores = bool(traffic.metrics or {*limits.minimum, *limits.maximum, *limits.margin})
+    conditions = [
+        _sound("errors", errors <= limits.max_errors, message),
+        _sound("scored", has_scores, f"The traces have {'' if has_scores else 'no '}scores."),
+    ]
+    for kind, limited in (("minimum", limits.minimum), ("maximum", limits.maximum)):
+        for name, limit in limited.items():
+            values = scoring_of(name, traffic).with_failures(traffic, traffic.scores(name))
+            scored = Scored(traffic, values, traffic.sessions, np.zeros(values.size, np.intp))
+            means = scored.sample().values
+            basis = f"{means.size:,} of {traffic.count_sessions():,} sessions scored"
+            value = float(means.mean()) if means.size else None
+            conditions.append(_held_to(name, kind, limit, value, basis))
+    if comparison:
+        for name, margin in limits.margin.items():
+            require_reachable(name, margin, scoring_of(name, traffic).bounds or _ANY_RANGE)
+        conditions += _against_baseline(comparison, limits.margin)
+    return _outcome(traffic.name, conditions, [], limits, comparison)
+
+
+def _outcome(
+    name: str,
+    conditions: list[Condition],
+    doubts: Iterable[Doubt],
+    limits: Limits,
+    comparison: Comparison | None,
+) -> Checked:
     warnings = []
-    for doubt in [*_thin_limits(results, limits), *(comparison.doubts if comparison else ())]:
+    for doubt in [*doubts, *(comparison.doubts if comparison else ())]:
         if limits.strict or doubt.certain:
             conditions.append(_sound(doubt.name, False, doubt.message))
         else:
             warnings.append(doubt.message)
-    return Checked(results.record.name, conditions, warnings, comparison)
+    return Checked(name, conditions, warnings, comparison)
 
 
 def _thin_limits(results: Results, limits: Limits) -> Iterator[Doubt]:
@@ -122,12 +163,12 @@ def _range_of(name: str, results: Results, comparison: Comparison) -> tuple[floa
         return 0, 1
     grid = grid_of(results, name)
     if grid is None or not grid.has_scores:
-        return -math.inf, math.inf
+        return _ANY_RANGE
     gives_bools = set(grid.label[grid.scored]) <= BOOLEAN_LABELS
-    return grid.evaluator.bounds or ((0, 1) if gives_bools else (-math.inf, math.inf))
+    return grid.evaluator.bounds or ((0, 1) if gives_bools else _ANY_RANGE)
 
 
-def _require_reachable(name: str, margin: float, bounds: tuple[float, float]) -> None:
+def require_reachable(name: str, margin: float, bounds: tuple[float, float]) -> None:
     low, high = bounds
     if margin >= high - low:
         raise UsageError(
@@ -204,12 +245,18 @@ def _by_people(
 def _limit(
     results: Results, name: str, limit: float, kind: str, level: Level | str | None
 ) -> Condition:
-    title = f"{name} {'>=' if kind == 'minimum' else '<='} {limit:g}"
     value, basis = _value(results, name)
     if results.record.stop_reason == "verdict":
         value, basis = None, "an early stop leaves a biased mean. Resume the experiment"
     if isinstance(level, str):
         value, basis, level = None, level, None
+    return _held_to(name, kind, limit, value, basis, level)
+
+
+def _held_to(
+    name: str, kind: str, limit: float, value: float | None, basis: str, level: Level | None = None
+) -> Condition:
+    title = f"{name} {'>=' if kind == 'minimum' else '<='} {limit:g}"
     if value is None:
         return _sound(title, False, f"{name!r} is unknown, so its {kind} is not met: {basis}.")
 
@@ -266,8 +313,8 @@ def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> I
         message = f"The baseline {baseline.name!r} is unfinished: {baseline.status.lower()}."
         yield _sound("baseline finished", False, message)
     if not comparison.paired:
-        message = "No example has the same id, input and expected value on both sides."
-        yield _sound("examples paired", False, message)
+        why = nothing_in_common(comparison)
+        yield _sound(f"{comparison.unit}s paired", False, f"{why[0].upper()}{why[1:]}.")
         return
     fewest = min(baseline.examples, comparison.candidate.examples)
     if 2 * comparison.pairable < fewest:
@@ -289,18 +336,30 @@ def _against_baseline(comparison: Comparison, margins: Mapping[str, float]) -> I
     yield from conditions
     explained = not (baseline.finished and comparison.candidate.finished)
     if comparison.verdict == "incomplete" and not explained and all(c.passed for c in conditions):
-        message = (
-            "The early stop did not settle these metrics. Resume the experiment."
-            if comparison.metrics
-            else "The baseline has no scores to compare with."
-        )
+        if comparison.stopped_early and comparison.metrics:
+            message = "The early stop did not settle these metrics. Resume the experiment."
+        elif comparison.metrics:
+            message = "A metric that was asked for has no fair test."
+        else:
+            message = "The baseline has no scores to compare with."
         yield _sound("verdict", False, message)
+
+
+def nothing_in_common(comparison: Comparison) -> str:
+    if comparison.unit == "example":
+        return "no example has the same id, input and expected value on both sides"
+    for role, side in (("baseline", comparison.baseline), ("candidate", comparison.candidate)):
+        if not side.examples:
+            return f"the {role} has no traces"
+    return f"no value of {comparison.by!r} is on both sides"
 
 
 def _metric(name: str, found: Difference, margin: float | None) -> Condition:
     title = f"{name} against the baseline"
     if found.verdict == "worse" and margin is None:
         return Condition(title, False, f"{name!r} is worse than the baseline: {_move(found)}.")
+    if found.gap == "shares_differ" and margin is None:
+        return Condition(title, True, f"{name!r} is left out: {GAPS[found.gap]}.")
     if found.gap:
         return _sound(title, False, f"{name!r} cannot be compared: {GAPS[found.gap]}.")
     if margin is None and found.too_few_clusters and found.verdict != "better":
@@ -362,8 +421,9 @@ def _move(found: Difference) -> str:
             f"{where}, and by its own scores {found.difference:+.3g}"
         )
     interval = " [{:+.3g}, {:+.3g}]".format(*found.interval) if found.interval else ""
+    noun = "examples" if found.baseline_n is None else "sessions"
     most = f", of which {found.regressed:,} got worse" if found.method == SIGNED_RANKS else ""
     return (
         f"{_mean(found.baseline)} to {_mean(found.candidate)}{where}, a change of "
-        f"{found.difference:+.3g}{interval} on {found.n:,} examples{most}"
+        f"{found.difference:+.3g}{interval} on {found.n:,} {noun}{most}"
     )

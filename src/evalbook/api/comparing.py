@@ -2,16 +2,18 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from evalbook.analysis.comparison import Comparison, compare_results, stop_rule_between
 from evalbook.analysis.corrections import LabelNames, require_label_names
-from evalbook.analysis.gate import Checked, Limits, examine
+from evalbook.analysis.gate import Checked, Limits, examine, examine_traffic
 from evalbook.analysis.groups import Cluster, Key, Outlines
 from evalbook.analysis.pairing import pair_examples
 from evalbook.analysis.results import Results, default_metrics, load_results, require_metrics
+from evalbook.analysis.traffic import Traffic, require_live_metrics
+from evalbook.analysis.unpaired import compare_traffic
 from evalbook.api.client import ClientLike, remembering
 from evalbook.api.finding import (
     ExperimentLike,
@@ -19,11 +21,14 @@ from evalbook.api.finding import (
     file_reader,
     resolve,
 )
+from evalbook.api.selections import as_traces
+from evalbook.api.traffic import load_traffic
 from evalbook.arguments import is_finite, require_alpha, require_count
 from evalbook.binding.steps import Evaluators
 from evalbook.engine.jobs import shuffled
 from evalbook.errors import CheckFailed, UsageError
 from evalbook.evaluators.summaries import summary_metrics, with_totals
+from evalbook.records import Trace
 from evalbook.report import gate
 from evalbook.report.comparison import body
 from evalbook.report.terminal import plain, render
@@ -31,8 +36,8 @@ from evalbook.values import printable
 
 
 def compare(
-    baseline: ExperimentLike,
-    candidate: ExperimentLike,
+    baseline: ExperimentLike | Sequence[Trace],
+    candidate: ExperimentLike | Sequence[Trace],
     *,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
@@ -43,6 +48,9 @@ def compare(
     client: ClientLike = None,
 ) -> Comparison:
     """Say whether the candidate is better or worse than the baseline, or that it cannot be told.
+
+    Two selections of traces or sessions are compared unpaired, session by session. `by` and
+    `cluster` then name attributes, and the metrics are those that both have, and `task_succeeded`.
 
     Args:
         baseline: An experiment's object, id or name, or the path of a log, table or export.
@@ -67,26 +75,23 @@ def compare(
     >>> compare(old, new).verdict
     'better'
     """
-    names = None if metrics is None else _read_names(metrics)
-    found = resolve(baseline, candidate, client=client, read_file=file_reader(names or ()))
-    return compare_loaded(
-        *map(_loaded, found),
-        metrics=names,
-        by=by,
-        cluster=cluster,
-        alpha=alpha,
-        summary_evaluators=summary_evaluators,
-        labels=labels,
-    )
+    names = None if metrics is None else read_names(metrics)
+    options: dict[str, Any] = {"metrics": names, "by": by, "cluster": cluster, "alpha": alpha}
+    options |= {"summary_evaluators": summary_evaluators, "labels": labels}
+    named: list[Any] = [baseline, candidate]
+    if sides := _as_traffic(named, client, summary_evaluators, labels):
+        return _compare_live(*sides, **options)
+    found = resolve(*named, client=client, read_file=file_reader(names or ()))
+    return compare_loaded(*map(_loaded, found), **options)
 
 
 def check(
-    experiment: ExperimentLike,
+    experiment: ExperimentLike | Sequence[Trace],
     *,
     minimum: Mapping[str, float] | None = None,
     maximum: Mapping[str, float] | None = None,
     max_errors: int = 0,
-    baseline: ExperimentLike | None = None,
+    baseline: ExperimentLike | Sequence[Trace] | None = None,
     margin: Mapping[str, float] | None = None,
     metrics: Iterable[str] | None = None,
     by: Key | None = None,
@@ -99,7 +104,8 @@ def check(
 ) -> Comparison | None:
     """Raise `CheckFailed`, with every reason, unless the experiment is sound and good enough.
 
-    Returns the comparison, if there is a baseline.
+    Returns the comparison, if there is a baseline. It also takes traces or sessions, as `compare`
+    does. Their failed requests count in the metrics, and not towards `max_errors`.
 
     Args:
         experiment: Its object, id, name or file. It must be finished and scored.
@@ -141,12 +147,12 @@ def check(
 
 
 def run_check(
-    experiment: ExperimentLike,
+    experiment: ExperimentLike | Sequence[Trace],
     *,
     minimum: object,
     maximum: object,
     max_errors: int,
-    baseline: ExperimentLike | None,
+    baseline: ExperimentLike | Sequence[Trace] | None,
     margin: object,
     strict: bool,
     summary_evaluators: Evaluators,
@@ -159,21 +165,24 @@ def run_check(
     limits = Limits(
         minimum=_read_limits("minimum", minimum),
         maximum=_read_limits("maximum", maximum),
-        margin=_read_limits("margin", margin),
+        margin=read_margins(margin),
         max_errors=max_errors,
         strict=strict,
         labels=options["labels"],
     )
-    if any(each < 0 for each in limits.margin.values()):
-        raise UsageError("A margin is the size of the loss to allow, so it cannot be negative.")
     for name in ("margin", "metrics", "by", "cluster") if baseline is None else ():
         if {"margin": limits.margin or None, **options}[name] not in (None, False):
             raise UsageError(f"{name} applies to a comparison. Pass a baseline too.")
 
     if options["metrics"] is not None:
-        options["metrics"] = _read_names(options["metrics"])
+        options["metrics"] = read_names(options["metrics"])
     wanted = [*limits.minimum, *limits.maximum, *limits.margin, *(options["metrics"] or ())]
-    named = [experiment] if baseline is None else [baseline, experiment]
+    named: list[Any] = [experiment] if baseline is None else [baseline, experiment]
+    if sides := _as_traffic(named, client, summary_evaluators, limits.labels):
+        for name, limited in (("minimum", limits.minimum), ("maximum", limits.maximum)):
+            require_live_metrics(name, limited, sides[-1])
+        live = None if baseline is None else _compare_live(*sides, margins=limits.margin, **options)
+        return examine_traffic(sides[-1], limits, live)
     found = resolve(*named, client=client, read_file=file_reader(wanted))
     if isinstance(summary_evaluators, Iterator):  # It is read twice.
         summary_evaluators = list(summary_evaluators)
@@ -212,7 +221,7 @@ def compare_loaded(
     """A metric with a margin is compared too."""
     require_alpha(alpha)
     require_label_names(labels, baseline, candidate)
-    names = None if metrics is None else _read_names(metrics)
+    names = None if metrics is None else read_names(metrics)
     summaries = summary_metrics(
         [baseline, candidate], summary_evaluators, [*(names or ()), *margins]
     )
@@ -238,18 +247,51 @@ def compare_loaded(
     )
 
 
+def _as_traffic(
+    given: list[object], client: ClientLike, summary_evaluators: object, labels: object
+) -> list[Traffic]:
+    """Empty, if these are experiments."""
+    selections = [each for side in given if (each := as_traces(side, client)) is not None]
+    if selections and len(selections) < len(given):
+        raise UsageError(
+            "Traces can be compared only with other traces. To compare them with an experiment, "
+            "make one of them with import_experiment."
+        )
+    if selections and (summary_evaluators or labels):
+        option = "labels" if labels else "summary_evaluators"
+        raise UsageError(f"{option} applies to experiments, and not to traces.")
+    return load_traffic(*selections)
+
+
+def _compare_live(
+    old: Traffic, new: Traffic, /, *, margins: Iterable[str] = (), **options: Any
+) -> Comparison:
+    require_alpha(options["alpha"])
+    for option, named in (("metrics", options["metrics"] or ()), ("margin", margins)):
+        require_live_metrics(option, named, old, new)
+    shared = {name: options[name] for name in ("metrics", "by", "cluster")}
+    return compare_traffic(old, new, margins=[*margins], alpha=float(options["alpha"]), **shared)
+
+
 def _loaded(found: Found) -> Results:
     handle_on = functools.partial(remembering, found.client)
     return replace(load_results(*found.stored), handle_on=handle_on, reference=found.file)
 
 
-def _read_names(metrics: object) -> list[str]:
+def read_names(metrics: object) -> list[str]:
     names = (
         [metrics] if isinstance(metrics, str) or not isinstance(metrics, Iterable) else [*metrics]
     )
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f"metrics must be a list of one or more names, not {metrics!r}.")
     return list(map(str, names))
+
+
+def read_margins(margin: object) -> dict[str, float]:
+    margins = _read_limits("margin", margin)
+    if any(each < 0 for each in margins.values()):
+        raise UsageError("A margin is the size of the loss to allow, so it cannot be negative.")
+    return margins
 
 
 def _read_limits(option: str, limits: object) -> dict[str, float]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from evalbook.analysis.comparison import Comparison
 from evalbook.api import comparing, ranking
 from evalbook.cli.common import (
     Command,
@@ -44,8 +45,16 @@ def _limits(context: click.Context, option: click.Parameter, given: tuple[str, .
     return limits
 
 
-def _limit_option(*names: str, help: str) -> Callable[[Command], Command]:
+def limit_option(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, multiple=True, metavar="METRIC=X", callback=_limits, help=help)
+
+
+def metrics_option(help: str) -> Callable[[Command], Command]:
+    def read(context: click.Context, option: click.Parameter, names: tuple[str, ...]) -> Any:
+        return names or None
+
+    names = "--metric", "--metrics", "metrics"
+    return click.option(*names, multiple=True, metavar="NAME", callback=read, help=help)
 
 
 def _key(context: click.Context, option: click.Parameter, given: str | None) -> Any:
@@ -109,16 +118,14 @@ summary_option = click.option(
 alpha_option = click.option(
     "--alpha", default=0.05, show_default=True, help="How often the best may be ruled out."
 )
+verdict_alpha_option = click.option(
+    "--alpha", default=0.05, show_default=True, help="The rate of false verdicts."
+)
+explain_option = click.option(
+    "--explain", is_flag=True, help="Search every example for where it fared worst."
+)
 _comparison_options = options(
-    click.option(
-        "--metric",
-        "--metrics",
-        "metrics",
-        multiple=True,
-        metavar="NAME",
-        callback=lambda context, option, names: names or None,
-        help="A metric that decides. May repeat. [default: the baseline's evaluators]",
-    ),
+    metrics_option("A metric that decides. May repeat. [default: the baseline's evaluators]"),
     summary_option,
     key_option("--by", "Also judge each slice."),
     cluster_option,
@@ -130,7 +137,7 @@ _comparison_options = options(
         help="People's labels that correct a metric. May repeat. [default: METRIC_human]",
     ),
     _switching_off("labels", "Ignore people's labels."),
-    click.option("--alpha", default=0.05, show_default=True, help="The rate of false verdicts."),
+    verdict_alpha_option,
     output_options,
     client_option,
     reading_options,
@@ -140,7 +147,7 @@ _comparison_options = options(
 @click.command(cls=ReadsFiles)
 @click.argument("baseline")
 @click.argument("candidate")
-@click.option("--explain", is_flag=True, help="Search every example for where it fared worst.")
+@explain_option
 @_comparison_options
 def compare(baseline: str, candidate: str, explain: bool, output: Output, **arguments: Any) -> None:
     """Say whether CANDIDATE is better or worse than BASELINE.
@@ -150,18 +157,21 @@ def compare(baseline: str, candidate: str, explain: bool, output: Output, **argu
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
     """
     old, new = experiments_named(arguments, baseline, candidate)
-    comparison = comparing.compare(old, new, **arguments)
+    emit_comparison(comparing.compare(old, new, **arguments), output, explain)
+
+
+def emit_comparison(comparison: Comparison, output: Output, explain: bool) -> None:
     more = {"explanation": lambda: comparison.explain().to_dict()} if explain else {}
     emit(comparison, output, more, depth="full" if explain else "quick")
 
 
 @click.command(cls=ReadsFiles)
 @click.argument("experiment")
-@_limit_option("--min", "--minimum", "minimum", help="The lowest mean to accept. May repeat.")
-@_limit_option("--max", "--maximum", "maximum", help="The highest mean to accept. May repeat.")
+@limit_option("--min", "--minimum", "minimum", help="The lowest mean to accept. May repeat.")
+@limit_option("--max", "--maximum", "maximum", help="The highest mean to accept. May repeat.")
 @click.option("--max-errors", default=0, help="How many tasks and evaluations may fail.")
 @click.option("--baseline", metavar="EXPERIMENT", help="Fail if worse than this, or incomplete.")
-@_limit_option("--margin", help="The largest loss that the interval may allow. May repeat.")
+@limit_option("--margin", help="The largest loss that the interval may allow. May repeat.")
 @click.option(
     "--strict/--no-strict",
     default=True,

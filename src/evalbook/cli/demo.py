@@ -11,6 +11,7 @@ from evalbook.api.comparing import compare
 from evalbook.cli.common import client_option, experiment_json, json_option, say, show, show_json
 from evalbook.cli.serve import serve
 from evalbook.demo.experiments import run_demo, run_race
+from evalbook.demo.traffic import PROJECT, run_traffic
 from evalbook.report import forms
 from evalbook.report.terminal import text
 from evalbook.store.locations import without_secrets
@@ -26,9 +27,11 @@ def demo(client: str | None, as_json: bool) -> None:
     overall, comparison = compare(*experiments), compare(*experiments, by="team")
     explanation = overall.explain()
     ranking = run_race(client).ranking()
+    monitoring = run_traffic(client)
     if as_json:
         described = [experiment_json(each, each.summary()) for each in experiments]
         found = {"comparison": comparison.to_dict(), "ranking": ranking.to_dict()}
+        found["monitoring"] = monitoring.to_dict()
         show_json({"experiments": described, "explanation": explanation.to_dict(), **found})
         return
     for experiment in experiments:
@@ -40,6 +43,8 @@ def demo(client: str | None, as_json: bool) -> None:
     show(forms.for_terminal(comparison, depth=None))
     say("\nCould the new router read only the first words of a message? Five lengths race.\n")
     show(ranking)
+    say("\nAnd after a release? A monitor watches a fortnight of made-up traffic.\n")
+    show(monitoring)
     say(_next_steps(client, *(each.name for each in experiments)))
 
 
@@ -51,12 +56,15 @@ def _next_steps(client: str | None, baseline: str, candidate: str) -> str:
     store = "" if client is None else f" --client {shlex.quote(without_secrets(client))}"
     port = next(option.default for option in serve.params if option.name == "port")
     page = f"/compare?baseline={baseline}&candidate={candidate}&by=team"
+    traffic = f"/project?name={PROJECT}"
     if client and client.startswith(("http://", "https://")):
-        return f"\nThe comparison page is at {without_secrets(client).rstrip('/')}{page}"
+        server = without_secrets(client).rstrip("/")
+        return f"\nThe comparison is at {server}{page}\nThe traffic is at {server}{traffic}"
     return (
         "\nTo see the comparison page, write it to a file and open that in a browser:\n"
         f"  {program} compare {baseline} {candidate} --by team --html comparison.html{store}\n"
         "Or, with the server extra, browse every run and trace:\n"
         f"  {program} serve{store}\n"
-        f"  http://127.0.0.1:{port}{page}"
+        f"  http://127.0.0.1:{port}{page}\n"
+        f"  http://127.0.0.1:{port}{traffic}"
     )

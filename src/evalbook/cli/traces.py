@@ -11,6 +11,7 @@ from rich.tree import Tree
 
 from evalbook import words
 from evalbook.analysis.gists import Column, shortened
+from evalbook.api import comparing
 from evalbook.api.client import Client, client_for, store_of
 from evalbook.api.selections import trace_rows
 from evalbook.api.trace_scores import launch_trace_scoring
@@ -26,19 +27,27 @@ from evalbook.api.traces import (
     score_in,
 )
 from evalbook.cli.common import (
+    Output,
     assignments,
     client_option,
     confirm,
     json_option,
     options,
+    output_options,
     say,
     show,
     show_json,
     yes_option,
 )
+from evalbook.cli.comparing import (
+    emit_comparison,
+    explain_option,
+    metrics_option,
+    verdict_alpha_option,
+)
 from evalbook.cli.running import call, engine_options
 from evalbook.report.terminal import table, text
-from evalbook.rows.clock import SECOND, to_datetime
+from evalbook.rows.clock import SECOND, now, to_datetime
 from evalbook.rows.results import SpanRow
 from evalbook.rows.traces import TraceRow
 from evalbook.tracing.messages import Turn, messages_apart, turns_of
@@ -66,7 +75,7 @@ def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
 
 @click.group()
 def traces() -> None:
-    """Find, score, import and delete production traces."""
+    """Find, score, compare, import and delete production traces."""
 
 
 filters = options(
@@ -152,6 +161,64 @@ def evaluate(project: str, sessions: bool, as_json: bool, **arguments: Any) -> N
     errored = summary.total_errors or any(each.errored for each in summary.metrics.values())
     if errored or summary.status != "COMPLETED":
         raise click.exceptions.Exit(1)
+
+
+@traces.command()
+@click.option("--project", required=True)
+@click.option("--between", metavar="NAME=OLD,NEW", help="Two values of an attribute.")
+@click.option(
+    "--sessions/--traces", default=True, help="Choose whole conversations, or single requests."
+)
+@filters
+@metrics_option("A metric that decides. May repeat. [default: those that both sides have]")
+@click.option("--by", metavar="ATTRIBUTE", help="Judge each slice, and all at the baseline's mix.")
+@click.option("--cluster", metavar="ATTRIBUTE", help="What groups sessions, such as user.id.")
+@verdict_alpha_option
+@explain_option
+@output_options
+@client_option
+def compare(
+    project: str,
+    between: str | None,
+    sessions: bool,
+    explain: bool,
+    output: Output,
+    **arguments: Any,
+) -> None:
+    """Say whether a release, or a period, is better or worse than another.
+
+    Without --between, the time from --since is held against as long a time before it.
+
+    Exits with 1 if it is worse.
+    """
+    which, choose = read_filters(arguments), get_sessions if sessions else get_traces
+    sides = [
+        choose(project, **which | own, client=arguments["client"])
+        for own in (_releases(between, which) if between else _periods(which))
+    ]
+    for role, side in zip(("baseline", "candidate"), sides, strict=True):
+        if not side:
+            raise click.UsageError(f"The {role} has no traces. `evalbook traces list` shows some.")
+    comparison = comparing.compare(*sides, **arguments)
+    emit_comparison(comparison, output, explain)
+    if comparison.verdict == "worse":
+        raise click.exceptions.Exit(1)
+
+
+def _releases(between: str, which: dict[str, Any]) -> list[dict[str, Any]]:
+    name, _, values = between.partition("=")
+    if not name or len(values.split(",")) != 2:
+        raise click.BadParameter(f"{between!r} is not NAME=OLD,NEW, as in service.version=1.4,1.5.")
+    return [{"attributes": which["attributes"] | {name: each}} for each in values.split(",")]
+
+
+def _periods(which: dict[str, Any]) -> list[dict[str, Any]]:
+    since, until = (read_moment(f"--{name}", which[name]) for name in ("since", "until"))
+    if since is None:
+        raise click.UsageError("Say what to compare, with --since or --between.")
+    until = now() if until is None else until
+    ends = [to_datetime(max(0, each)) for each in (2 * since - until, since, until)]
+    return [{"since": start, "until": end} for start, end in itertools.pairwise(ends)]
 
 
 @traces.command("import")

@@ -8,7 +8,7 @@ from evalbook import words
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, gain, hidden_loss
-from evalbook.analysis.gate import GAPS, too_few_clusters
+from evalbook.analysis.gate import GAPS, nothing_in_common, too_few_clusters
 from evalbook.analysis.gists import Column, contrasted
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
@@ -26,11 +26,11 @@ _MAX_NAMED = 3
 _MAX_REGRESSIONS = 5
 _COMMENT_WIDTHS, _COMMENT_BYTES = (100, 80, 60, 40, 24, 16), 2000
 _FEW_EXAMPLES = 100
-_LESSER_COLUMNS = (">won/lost", ">adj. p", ">change")
+_LESSER_COLUMNS = (">won/lost", ">baseline n", ">adj. p", ">change")
 
 
 def reason(
-    comparison: Comparison, sides: tuple[str, str] | None = None, noun: str = "example"
+    comparison: Comparison, sides: tuple[str, str] | None = None, noun: str | None = None
 ) -> str:
     """The ground for the verdict, in one sentence. `sides` are other words for the two."""
     old, new = sides or side_names(comparison)
@@ -43,9 +43,10 @@ def reason(
     ]
     if grounds:
         return f"for {new} against {old}, {'; '.join(grounds[:_MAX_NAMED])}."
-    examples = words.count(comparison.paired, noun)
+    examples = words.count(comparison.paired, noun or comparison.unit)
     if comparison.verdict == "inconclusive":
-        if not any(e.improved or e.regressed or e.difference for e in comparison.metrics.values()):
+        moved = (e.improved or e.regressed or e.difference for e in comparison.metrics.values())
+        if is_paired(comparison) and not any(moved):
             return f"{new} scored the same as {old} on all of {examples}."
         for name, found in comparison.metrics.items():
             if found.too_few_clusters:
@@ -64,6 +65,10 @@ def reason(
         return f"{new} is ahead of {old} overall, but {_listed(moves)}."
     although = f", although overall {_listed(gains)}" if gains else ""
     return f"{new} falls behind {old} on {examples}, as {_listed(moves)}{although}."
+
+
+def is_paired(comparison: Comparison) -> bool:
+    return comparison.unit == "example"
 
 
 def settings(comparison: Comparison) -> str:
@@ -113,15 +118,30 @@ def notes(comparison: Comparison) -> list[str]:
             "stop tends to be too large, so go by the interval, a confidence sequence."
         )
     for name, found in comparison.metrics.items() if comparison.paired else ():
-        lines += (f"On {words.name(name)}, {note}." for note in metric_notes(name, found))
-    lines += _steadiness(comparison)
-    if comparison.paired and (
-        judged := comparison._evidence.labelled.unchecked(comparison.metrics)
-    ):
-        lines.append(labels.unchecked(judged))
+        facts = [*_shares(comparison, found), *metric_notes(name, found)]
+        lines += (f"On {words.name(name)}, {note}." for note in facts)
+    if comparison.paired and is_paired(comparison):
+        lines += _steadiness(comparison)
+        if judged := comparison._evidence.labelled.unchecked(comparison.metrics):
+            lines.append(labels.unchecked(judged))
+    elif comparison.paired and comparison.by:
+        lines.append(
+            f"The overall figures are at the baseline's mix of {words.name(comparison.by)}."
+        )
     if (hidden := len(_slice_differences(comparison)) - MAX_SLICE_ROWS) > 0:
         lines.append(f"Not shown: {words.count(hidden, 'more row')} of slices. The worst are.")
     return lines
+
+
+def _shares(comparison: Comparison, found: Difference) -> Iterator[str]:
+    """Of live traffic, where few sessions give feedback."""
+    counts = (
+        (found.baseline_n, comparison.baseline.examples),
+        (found.n, comparison.candidate.examples),
+    )
+    if found.baseline_n is not None and any(part != whole for part, whole in counts):
+        old, new = (f"{part:,} of {whole:,} ({(part or 0) / whole:.0%})" for part, whole in counts)
+        yield f"the sessions with a score are {old} in the baseline, and {new} in the candidate"
 
 
 def _steadiness(comparison: Comparison) -> Iterator[str]:
@@ -141,7 +161,7 @@ def metric_notes(name: str, found: Difference) -> Iterator[str]:
         yield f"there is no fair test: {GAPS[found.gap]}"
     if not found.n:
         return
-    if found.unscored:
+    if found.unscored and found.baseline_n is None:
         yield f"a side has no score for {words.count(found.unscored, 'example')}, left out"
     if hidden := hidden_loss(found):
         yield (
@@ -317,7 +337,7 @@ def _gap(comparison: Comparison) -> str:
         if not side.finished:
             return f"the {role} is unfinished ({side.status.lower()})"
     if not comparison.paired:
-        return "no example has the same id, input and expected value on both sides"
+        return nothing_in_common(comparison)
     for name, found in comparison.metrics.items():
         if found.gap:
             return f"{words.name(name)} has no fair test: {GAPS[found.gap]}"
@@ -328,6 +348,10 @@ def _gap(comparison: Comparison) -> str:
 
 def _reach(name: str, found: Difference) -> Iterator[str]:
     changed, level = found.improved + found.regressed, found.level or 0
+    if found.baseline_n is not None:
+        if found.detectable:
+            yield f"this many sessions can find a change of about {amount(name, found.detectable)}"
+        return
     if found.method == SWAP_TEST and (found.interval or found.difference):
         if found.too_small:
             yield "too few outputs changed to tell"
@@ -363,14 +387,18 @@ def _interval(metric: str, found: Difference) -> str:
 def _headings(comparison: Comparison) -> tuple[str, ...]:
     kind = "sequence" if comparison.stopped_early else "interval"
     interval = f">{words.confidence(comparison.alpha)} {kind}"
-    numbers = (">baseline", ">candidate", ">change", interval, ">adj. p", ">n", ">won/lost")
+    last = ">won/lost" if is_paired(comparison) else ">baseline n"
+    numbers = (">baseline", ">candidate", ">change", interval, ">adj. p", ">n", last)
     return "metric", "verdict", *numbers
 
 
 def row(name: str, found: Difference) -> tuple[str, ...]:
     """The cells of a metric, as `metric_table` heads them."""
     too_few = found.verdict == "inconclusive" and found.too_small
-    verdict = "too few to tell" if too_few and found.improved + found.regressed else found.verdict
+    has_moved = found.improved + found.regressed or (found.baseline_n and found.difference)
+    verdict: str = "too few to tell" if too_few and has_moved else found.verdict
+    verdict = "does not decide" if found.gap == "shares_differ" else verdict
+    moved = f"{found.improved:,}/{found.regressed:,}" if is_by_example(found) else "–"
     return (
         words.directed(name, found.direction) + (", by people" if is_by_people(found) else ""),
         Toned(verdict, found.verdict),
@@ -380,7 +408,7 @@ def row(name: str, found: Difference) -> tuple[str, ...]:
         _interval(name, found),
         words.p_value(found.adjusted_p_value),
         f"{found.n:,}",
-        f"{found.improved:,}/{found.regressed:,}" if is_by_example(found) else "–",
+        moved if found.baseline_n is None else f"{found.baseline_n:,}",
     )
 
 

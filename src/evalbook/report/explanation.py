@@ -11,7 +11,6 @@ from evalbook.analysis.explanation import (
     Explanation,
     Finding,
     Symptom,
-    explain,
 )
 from evalbook.analysis.gists import Column, contrasted
 from evalbook.analysis.slices import LENGTH
@@ -41,9 +40,8 @@ def view(explanation: Explanation, compact: bool) -> Iterator[Block]:
 
 def search(comparison: Comparison, depth: Depth) -> Explanation | None:
     """`None` where there is nothing to search, which is no reason not to show the comparison."""
-    subject = comparison._subject()
     try:
-        found = explain(subject, depth) if subject and subject.values[subject.rows].any() else None
+        found = comparison._search(depth)
     except NotFoundError:  # It has been deleted since.
         return None
     return found if found and (found.searched or found.symptoms) else None
@@ -85,7 +83,7 @@ def headline(explanation: Explanation) -> str:
         share = f"{_percent(first.share)} of the {_wrong(explanation)}"
         return f"No slice stands out for {metric}, but in {share}, {first.description}."
     if not explanation.searched:
-        examples = words.count(explanation.examples, "scored example")
+        examples = words.count(explanation.examples, f"scored {explanation._subject.noun}")
         return f"Nothing stands out for {metric}: there are no slices to search in {examples}."
     if not explanation.findings:
         return f"Nothing stands out among {_scope(explanation)}, for {metric}."
@@ -100,7 +98,7 @@ def _line(explanation: Explanation, found: Finding | Symptom) -> str:
 
 
 def facts(explanation: Explanation, found: Finding | Symptom) -> str:
-    examples = words.count(len(found.example_ids), "example")
+    examples = words.count(len(found.example_ids), explanation._subject.noun)
     if isinstance(found, Symptom):
         return (
             f"In {_percent(found.share)} of the {_wrong(explanation)} ({examples}), against "
@@ -110,9 +108,9 @@ def facts(explanation: Explanation, found: Finding | Symptom) -> str:
     show, verb = (change, "changed by") if is_change else (amount, "is")
     is_classifier = explanation._subject.is_classifier
     measure = "the share of right answers" if is_classifier else words.name(metric)
+    rest = "" if found.outside is None else f", against {show(metric, found.outside)} on the rest"
     return (
-        f"On these {examples}, {measure} {verb} "
-        f"{show(metric, found.inside)}, against {show(metric, found.outside)} on the rest "
+        f"On these {examples}, {measure} {verb} {show(metric, found.inside)}{rest} "
         f"(adj. p {words.p_value(found.p_value)})."
     )
 
@@ -139,14 +137,18 @@ def _symptom_table(explanation: Explanation) -> Table:
 def _case_table(explanation: Explanation, found: Finding | Symptom, width: int) -> Table:
     """The few examples that fared worst."""
     cases, rows, reasons = explanation._cases(found, EXAMPLES_SHOWN), [], []
+    noun, is_paired = explanation._subject.noun, explanation._subject.is_paired
     asked = Column((case.example.input for case in cases), width)
     for case in cases:
         *outputs, expected = case_outputs(case, width)
         input = _mention(explanation, found, case, width) or asked(case.example.input)
-        name = words.brief(case.example.id, 20)
-        rows.append((name, input, expected, *outputs, case_scores(explanation, case)))
+        # Live traffic has no expected value, and its ids are of use only when they are whole.
+        name = words.brief(case.example.id, 20 if is_paired else 40)
+        rows.append(
+            (name, input, *[expected] * is_paired, *outputs, case_scores(explanation, case))
+        )
         reasons.append(reason_beside(outputs[-1], case.reason, 4 * width))
-    headings = "example", "input", "expected", *output_headings(explanation), ">score"
+    headings = noun, "input", *["expected"] * is_paired, *output_headings(explanation), ">score"
     return Table(headings, rows, verbatim=True, reasons=reasons)
 
 
@@ -158,7 +160,8 @@ def case_outputs(case: Case, width: int) -> list[str]:
 
 
 def output_headings(explanation: Explanation) -> list[str]:
-    return ["baseline", "candidate"] if explanation._subject.is_comparison else ["output"]
+    subject = explanation._subject
+    return ["baseline", "candidate"] if subject.is_comparison and subject.is_paired else ["output"]
 
 
 def case_scores(explanation: Explanation, case: Case) -> str:
@@ -177,7 +180,7 @@ def _mention(explanation: Explanation, found: Finding | Symptom, case: Case, wid
 def _scope(explanation: Explanation) -> str:
     slices = words.count(explanation.searched, "slice")
     if explanation._is_sample:
-        return f"{slices} of a sample of {explanation.examples:,} examples"
+        return f"{slices} of a sample of {explanation.examples:,} {explanation._subject.noun}s"
     return slices
 
 

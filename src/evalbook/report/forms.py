@@ -17,7 +17,8 @@ from evalbook.report.blocks import Block, Headline
 
 
 def blocks(result: Reported, *, compact: bool, **options: object) -> Iterator[Block]:
-    name = type(result).__module__.removeprefix("evalbook.analysis.")
+    kind = next(each for each in type(result).__mro__ if Reported in each.__bases__)
+    name = kind.__module__.removeprefix("evalbook.analysis.")
     yield from importlib.import_module(f"evalbook.report.{name}").view(result, compact, **options)
 
 

@@ -17,6 +17,7 @@ class Item(NamedTuple):
     """The headings of the columns of outputs."""
     cases: list[tuple[Case, str, list[str]]]
     """Each with its scores, and with its outputs and expected value in short."""
+    noun: str
 
 
 class Explained(NamedTuple):
@@ -49,6 +50,7 @@ def item_of(explanation: Explanation, found: Finding | Symptom, count: int, star
             (case, wording.case_scores(explanation, case), wording.case_outputs(case, 140))
             for case in cases
         ],
+        explanation._subject.noun,
     )
 
 

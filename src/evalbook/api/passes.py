@@ -1,0 +1,339 @@
+"""One pass of a monitor. It reads what has changed since the last, and stores its state at once.
+
+Scores are stored as they are made, so a pass that is killed is repeated without paying twice.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from evalbook import words
+from evalbook.analysis.causes import mix_shifts, worst_sessions
+from evalbook.analysis.explanation import Explanation
+from evalbook.analysis.monitoring import Alarm, Monitoring, alarm_of, blind_spots, level_of
+from evalbook.analysis.results import SUCCEEDED
+from evalbook.analysis.traffic import Traffic, is_check, lot_of, require_live_metrics, score_of
+from evalbook.analysis.unpaired import UnpairedComparison, compare_traffic
+from evalbook.analysis.watching import AlarmRow, MonitorState
+from evalbook.api.client import Client, store_of
+from evalbook.api.selections import Traces
+from evalbook.api.trace_scores import score_traces
+from evalbook.api.traces import choose_traces
+from evalbook.api.traffic import load_traffic
+from evalbook.binding.steps import Step
+from evalbook.engine.options import Options
+from evalbook.errors import UsageError
+from evalbook.records import Usage
+from evalbook.rows.clock import SECOND, now
+from evalbook.rows.datasets import hash_value
+from evalbook.rows.experiments import BUILT_IN_METRICS, new_id
+from evalbook.rows.traces import MONITOR_STATE, StateRow, TraceFilter, TraceOutline, scorers_in
+from evalbook.store.paging import chunks
+from evalbook.values import to_json
+
+IDLE_SECONDS = 30 * 60
+
+_ATTEMPTS = 3
+"""At a session on which an evaluator fails, in passes in which it does not fail on all."""
+_MOST_EXPLAINED = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitor:
+    """What is watched, and how. Its `name` is the same for the same settings."""
+
+    client: Client
+    reference: TraceFilter
+    reference_ids: Callable[[], list[str]]
+    steps: Sequence[Step]
+    options: Options
+    metrics: list[str] | None
+    margins: dict[str, float]
+    sample: float
+    alpha: float
+
+    @property
+    def project(self) -> str:
+        return self.reference.project
+
+    @property
+    def name(self) -> str:
+        # Without the filters that are unset, so that a later release may have more.
+        chosen = {key: each for key, each in to_json(self.reference, "reference").items() if each}
+        names = sorted(step.name for step in self.steps), sorted(self.metrics or ())
+        return MONITOR_STATE + hash_value([chosen, *names, self.margins, self.sample, self.alpha])
+
+    def stored(self, name: str) -> StateRow | None:
+        rows = store_of(self.client).states(self.project)
+        return next((row for row in rows if row.name == name), None)
+
+    def sessions(self, keys: Iterable[str]) -> Traces:
+        return Traces(self.client, self.project, list(keys), sessions=True)
+
+    def load_reference(self) -> Traffic:
+        """As whole sessions, since that is how later traffic is counted."""
+        ids = self.reference_ids()
+        if not self.reference.sessions:
+            traces = Traces(self.client, self.project, ids, sessions=False)
+            ids = list(dict.fromkeys(each.session for each in traces.outlines()))
+        return load_traffic(self.sessions(ids))[0]
+
+    def compare(self, reference: Traffic, alarm: AlarmRow, until: int | None) -> UnpairedComparison:
+        """The reference against the sessions since the fall."""
+        since = max(alarm.since, self.reference.until or 0)
+        period = TraceFilter(project=self.project, since=since, until=until, sessions=True)
+        keys = choose_traces(self.client, period, sample=int(_MOST_EXPLAINED / self.sample))
+        [fallen] = load_traffic(self.sessions(keys))
+        return compare_traffic(reference, fallen, metrics=[alarm.metric], alpha=self.alpha)
+
+    def alarm(self, row: AlarmRow) -> Alarm:
+        def explain() -> Explanation:
+            until = None if row.closed_at is None else row.opened_at
+            return self.compare(self.load_reference(), row, until).explain(row.metric)
+
+        return alarm_of(row, explain)
+
+
+class _Idle(NamedTuple):
+    """A session that is ready to be counted. They sort in the order in which they ended."""
+
+    end_time: int
+    key: str
+    arrival: int
+
+
+class Pass:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._store = monitor, store_of(monitor.client)
+        self._row = monitor.stored(monitor.name)
+        self._state = MonitorState.read(self._row)
+        self._was_open = [each for each in self._state.alarms if each.closed_at is None]
+        self._attempts, self._state.waiting = self._state.waiting, {}
+        self._evaluators = {step.name for step in monitor.steps}
+        self._problems: list[str] = []
+        self._usage, self._new_sessions = Usage(), 0
+        self._is_reference_news = not self._row
+
+    @classmethod
+    def run(cls, monitor: Monitor) -> Monitoring:
+        """If another process has made the same pass meanwhile, this one goes on from that."""
+        while True:
+            one = cls(monitor)
+            one._advance()
+            if one._save():
+                return one._outcome()
+
+    @functools.cached_property
+    def _reference(self) -> Traffic:
+        return self._monitor.load_reference()
+
+    def _advance(self) -> None:
+        state, had = self._state, set(self._state.metrics)
+        idle = self._triage([*self._attempts, *self._news()])
+        if self._is_reference_news:
+            self._settle_reference()
+        self._score([each.key for each in idle])
+        own = [each for each in state.metrics.values() if each.evaluator in self._evaluators]
+        if idle and any(each.version != self._versions()[each.evaluator] for each in own):
+            self._settle_reference()
+        # The scores that were just made are news too, which the next pass must not read again.
+        known = {each.key for each in idle}
+        later = self._triage(key for key in self._news() if key not in known)
+        state.waiting |= {each.key: 0 for each in later}
+        if self._is_reference_news:
+            self._adopt_reference()
+        if self._row and state.metrics.keys() - had:  # Earlier sessions may have its scores too.
+            state.cursor, known = 0, known | state.waiting.keys()
+            idle += self._triage(key for key in self._news() if key not in known)
+        self._count(sorted(idle))
+        for alarm in state.alarms:
+            is_due = alarm.closed_at is None and alarm.explained_n < _MOST_EXPLAINED
+            if not alarm.explained_n or (is_due and alarm.n >= 2 * alarm.explained_n):
+                self._explain(alarm)
+
+    def _news(self) -> Iterator[str]:
+        """The sessions that have arrived, grown or been given a score."""
+        while page := self._store.arrivals(self._monitor.project, self._state.cursor):
+            self._state.cursor = page[-1][0]
+            yield from (key for _, key in page)
+
+    def _triage(self, keys: Iterable[str]) -> list[_Idle]:
+        """Those that are idle. The others belong to the reference, or have to wait."""
+        state, idle, time = self._state, [], now()
+        for each in self._monitor.sessions(dict.fromkeys(keys)).outlines():
+            state.latest = max(state.latest, min(each.end_time, time))
+            if each.start_time < (self._monitor.reference.until or 0):
+                self._is_reference_news = True
+            elif each.end_time > time - IDLE_SECONDS * SECOND:
+                state.waiting[each.id] = 0
+            else:
+                idle.append(_Idle(each.end_time, each.id, each.arrival))
+        return idle
+
+    def _versions(self) -> dict[str, str]:
+        scorers = scorers_in(self._store.states(self._monitor.project))
+        return {name: each.current for name, each in scorers.items()}
+
+    def _settle_reference(self) -> None:
+        if not self._row and not self._reference.items:
+            raise UsageError("The reference has no traces. Choose a period that has some.")
+        self._score([each.id for each in self._reference.items])
+        self._adopt_reference(reload=bool(self._evaluators))
+
+    def _adopt_reference(self, *, reload: bool = True) -> None:
+        if reload:
+            vars(self).pop("_reference", None)
+        monitor, state, whole = self._monitor, self._state, self._reference
+        self._is_reference_news = False
+        asked = [*(monitor.metrics or ()), *monitor.margins]
+        if not self._problems:  # An evaluator that is down has yet to show its metrics' names.
+            require_live_metrics("monitor", (n for n in asked if n not in state.metrics), whole)
+        usual = [name for name in whole.metrics if not is_check(name)]
+        names = dict.fromkeys([*(monitor.metrics or usual), *asked, SUCCEEDED])
+        own = [name for name in names if whole.metrics.get(name) in self._evaluators]
+        sample = whole.take(np.flatnonzero([self._is_sampled(each.id) for each in whole.items]))
+        references = {name: sample if name in own else whole for name in names}
+        state.adopt(references, monitor.margins, monitor.alpha)
+        for name in [*asked, *own]:
+            if name in state.unbounded or (name in BUILT_IN_METRICS and name != SUCCEEDED):
+                raise UsageError(
+                    f"A monitor must know the range of {name!r} in advance. Declare it, by "
+                    "as_evaluator(..., bounds=(low, high)), or watch a bool that is made of it."
+                )
+        starts = np.sort([each.start_time for each in whole.items])
+        state.longest_pause = max(state.longest_pause, int(np.diff(starts).max(initial=0)))
+
+    def _is_sampled(self, key: str) -> bool:
+        return lot_of(key) < self._monitor.sample
+
+    def _score(self, keys: list[str]) -> None:
+        """The sessions that are left without a score wait for the next pass."""
+        monitor, budget = self._monitor, self._monitor.options.max_cost
+        if not self._evaluators or not (keys := list(filter(self._is_sampled, keys))):
+            return
+        sessions = targets = monitor.sessions(keys)
+        if not monitor.reference.sessions:
+            turns = (self._store.turns(chunk).values() for chunk in chunks(keys))
+            ids = [id for page in turns for each in page for id in each]
+            targets = replace(sessions, ids=ids, sessions=False)
+        left = None if budget is None else budget - (self._usage.paid or 0)
+        if left is None or (left > 0 and self._usage.paid is not None):
+            summary = score_traces(targets, monitor.steps, replace(monitor.options, max_cost=left))
+            if summary is None:
+                return
+            self._usage += summary.evaluator_usage or Usage()
+            errors = max((each.errored for each in summary.metrics.values()), default=0)
+            is_whole = summary.status == "COMPLETED"
+        else:
+            errors, is_whole = 0, False
+        if errors:
+            self._problems.append(self._outage(targets, errors))
+        elif not is_whole:
+            self._problems.append("The scoring stopped at max_cost. The next pass goes on with it.")
+        if errors or not is_whole:
+            self._put_off(sessions, is_whole)
+
+    def _outage(self, targets: Traces, errors: int) -> str:
+        pages = (
+            self._store.trace_scores(targets.project, ids, True) for ids in chunks(targets.ids)
+        )
+        rows = (row.evaluation for page in pages for row in page)
+        first = next((e for e in rows if e.error and e.evaluator in self._evaluators), None)
+        which = f"The evaluator {first.evaluator!r}" if first else "An evaluator"
+        why = f": {words.brief(first.error, 200).rstrip('.')}" if first else ""
+        return f"{which} failed on {words.count(errors, targets.noun)}, which are not counted{why}."
+
+    def _put_off(self, sessions: Traces, were_all_tried: bool) -> None:
+        lacking, works = [], set()
+        for each in sessions.outlines():
+            scores = each.scores.values()
+            done = {e.evaluator for e in scores} - {e.evaluator for e in scores if e.errored}
+            if each.error is None and not done >= self._evaluators:
+                lacking.append(each.id)
+            if not self._attempts.get(each.id):
+                works |= done
+        # In an outage no attempt counts, so that the whole of it is made up for.
+        is_attempt = were_all_tried and works >= self._evaluators
+        for key in lacking:
+            if (attempts := self._attempts.get(key, 0) + is_attempt) < _ATTEMPTS:
+                self._state.waiting[key] = attempts
+
+    def _count(self, idle: list[_Idle]) -> None:
+        metrics, arrivals = self._state.metrics, [each.arrival for each in idle]
+        due = {name: each.uncounted(arrivals) for name, each in metrics.items() if idle}
+        counted: dict[str, list[int]] = {name: [] for name in due}
+        for session in self._monitor.sessions(each.key for each in idle).outlines():
+            is_new = session.arrival in due.get(SUCCEEDED, ())
+            self._new_sessions += is_new
+            for name, watched in metrics.items():
+                is_own = watched.evaluator in self._evaluators
+                if session.arrival not in due[name] or (
+                    is_own and not self._is_sampled(session.id)
+                ):
+                    continue
+                if (score := self._fair_score(session, name)) is None:
+                    watched.unscored += is_new and session.id not in self._state.waiting
+                    continue
+                counted[name].append(session.arrival)
+                if alarm := self._state.count(name, session, score):
+                    self._raise(alarm)
+        for name, each in counted.items():
+            metrics[name].note_counted(each)
+
+    def _fair_score(self, session: TraceOutline, metric: str) -> float | None:
+        given = session.scores.get(metric)
+        if given and (given.errored or given.version != self._state.metrics[metric].version):
+            return None
+        return score_of(session, metric)
+
+    def _raise(self, alarm: AlarmRow) -> None:
+        watched = self._state.metrics[alarm.metric]
+        if watched.is_feedback:
+            found = self._monitor.compare(self._reference, alarm, alarm.opened_at)
+            if found.metrics[alarm.metric].gap == "shares_differ":
+                watched.doubted_at = watched.n
+                return watched.watch.begin(None)
+        watched.doubted_at = None
+        return self._state.alarms.append(alarm)
+
+    def _explain(self, alarm: AlarmRow) -> None:
+        until = None if alarm.closed_at is None else alarm.opened_at
+        found = self._monitor.compare(self._reference, alarm, until)
+        subject = found._live_subject(alarm.metric)
+        explanation = found._explain(alarm.metric, "quick")
+        alarm.findings = [each.description for each in explanation.findings]
+        alarm.mix_shifts = [*mix_shifts(subject.old.traffic, subject.new.traffic, None).values()]
+        alarm.to_read, alarm.explained_n = worst_sessions(subject, explanation), alarm.n
+
+    def _save(self) -> bool:
+        if self._row and self._state == MonitorState.read(self._row):
+            return True
+        self._state.saved_at, monitor = now(), self._monitor
+        row = StateRow(monitor.project, monitor.name, new_id(), self._state.document())
+        return self._store.swap_states([row], [self._row.token if self._row else None])
+
+    def _outcome(self) -> Monitoring:
+        state, monitor = self._state, self._monitor
+        known = len(MonitorState.read(self._row).alarms)
+        alarms = [monitor.alarm(each) for each in state.alarms if each.closed_at is None]
+        closed = [each for each in [*self._was_open, *state.alarms[known:]] if each.closed_at]
+        watched = {each.evaluator for each in state.metrics.values()}
+        problems = [*dict.fromkeys(self._problems), *blind_spots(state, self._versions())]
+        if not self._problems and not monitor.metrics:
+            idle = sorted(self._evaluators - watched)
+            problems += (f"{name!r} gave the reference no score to watch." for name in idle)
+        return Monitoring(
+            project=monitor.project,
+            status="alarm" if alarms else "unknown" if problems else "fine",
+            alarms=alarms,
+            closed=list(map(monitor.alarm, closed)),
+            problems=problems,
+            metrics={name: level_of(each) for name, each in state.metrics.items()},
+            unwatched=state.unbounded,
+            new_sessions=self._new_sessions,
+            waiting=len(state.waiting),
+            evaluator_usage=self._usage,
+        )
