@@ -4,6 +4,7 @@ Scores are stored as they are made, so a pass that is killed is repeated without
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -219,47 +220,55 @@ class Pass:
             turns = (self._store.turns(chunk).values() for chunk in chunks(keys))
             ids = [id for page in turns for each in page for id in each]
             targets = replace(sessions, ids=ids, sessions=False)
-        left = None if budget is None else budget - (self._usage.paid or 0)
+        left, started = None if budget is None else budget - (self._usage.paid or 0), now()
+        has_errors = is_whole = False
         if left is None or (left > 0 and self._usage.paid is not None):
             summary = score_traces(targets, monitor.steps, replace(monitor.options, max_cost=left))
             if summary is None:
                 return
             self._usage += summary.evaluator_usage or Usage()
-            errors = max((each.errored for each in summary.metrics.values()), default=0)
+            has_errors = any(each.errored for each in summary.metrics.values())
             is_whole = summary.status == "COMPLETED"
-        else:
-            errors, is_whole = 0, False
-        if errors:
-            self._problems.append(self._outage(targets, errors))
-        elif not is_whole:
-            self._problems.append("The scoring stopped at max_cost. The next pass goes on with it.")
-        if errors or not is_whole:
-            self._put_off(sessions, is_whole)
+        if not is_whole:
+            self._problems.append(
+                "The scoring stopped short, as at max_cost. The next pass goes on."
+            )
+        if has_errors or not is_whole:
+            known = len(self._problems)
+            working = self._note_errors(targets, started)
+            if has_errors and len(self._problems) == known:  # A worker's clock may be behind.
+                self._problems.append(
+                    "An evaluator failed on sessions, which the alarm leaves out."
+                )
+            # In an outage no attempt counts, so that all of it is made up for.
+            self._put_off(sessions, is_attempt=is_whole and working >= self._evaluators)
 
-    def _outage(self, targets: Traces, errors: int) -> str:
-        pages = (
-            self._store.trace_scores(targets.project, ids, True) for ids in chunks(targets.ids)
+    def _note_errors(self, targets: Traces, started: int) -> set[str]:
+        """Returns the evaluators that have scored anything since then."""
+        working, counts, samples = set(), Counter[str](), {}
+        for ids in chunks(targets.ids):
+            for *_, said in self._store.trace_scores(targets.project, ids, outdated=True):
+                if said.end_time < started or said.evaluator not in self._evaluators:
+                    continue
+                if said.error is None:
+                    working.add(said.evaluator)
+                else:
+                    counts[said.evaluator] += 1
+                    samples[said.evaluator] = words.brief(said.error, 200).rstrip(".")
+        self._problems += (
+            f"The evaluator {name!r} failed on {words.count(count, targets.noun)}, which the alarm "
+            f"leaves out: {samples[name]}."
+            for name, count in counts.items()
         )
-        rows = (row.evaluation for page in pages for row in page)
-        first = next((e for e in rows if e.error and e.evaluator in self._evaluators), None)
-        which = f"The evaluator {first.evaluator!r}" if first else "An evaluator"
-        why = f": {words.brief(first.error, 200).rstrip('.')}" if first else ""
-        return f"{which} failed on {words.count(errors, targets.noun)}, which are not counted{why}."
+        return working
 
-    def _put_off(self, sessions: Traces, were_all_tried: bool) -> None:
-        lacking, works = [], set()
+    def _put_off(self, sessions: Traces, *, is_attempt: bool) -> None:
         for each in sessions.outlines():
             scores = each.scores.values()
             done = {e.evaluator for e in scores} - {e.evaluator for e in scores if e.errored}
-            if each.error is None and not done >= self._evaluators:
-                lacking.append(each.id)
-            if not self._attempts.get(each.id):
-                works |= done
-        # In an outage no attempt counts, so that the whole of it is made up for.
-        is_attempt = were_all_tried and works >= self._evaluators
-        for key in lacking:
-            if (attempts := self._attempts.get(key, 0) + is_attempt) < _ATTEMPTS:
-                self._state.waiting[key] = attempts
+            attempts = self._attempts.get(each.id, 0) + is_attempt
+            if each.error is None and not done >= self._evaluators and attempts < _ATTEMPTS:
+                self._state.waiting[each.id] = attempts
 
     def _count(self, idle: list[_Idle]) -> None:
         metrics, arrivals = self._state.metrics, [each.arrival for each in idle]
