@@ -272,11 +272,8 @@ def compare_results(
     if rule and rule.clusters != mark_of(pairing):  # The bets settle nothing about other clusters.
         rule = None
     pairs = _pairs_run(baseline, candidate, pairing, order if rule else None)
-    names = list(default_metrics(baseline, candidate) if metrics is None else metrics)
-    sides = (baseline, pairing.baseline), (candidate, pairing.candidate)
-    if any(results.runs.failed[ordinals[pairs]].any() for results, ordinals in sides):
-        names.append(SUCCEEDED)
-    scores = {name: pair_scores(baseline, candidate, pairing, name) for name in names}
+    names = default_metrics(baseline, candidate) if metrics is None else metrics
+    scores = _paired_scores(baseline, candidate, pairing, pairs, names)
     totals = {
         name: PairedSummary(each, baseline, candidate, pairing)
         for name, each in (summaries or {}).items()
@@ -305,7 +302,7 @@ def compare_results(
     sliced = {name: part(name, members) for name, members in slices.items() if name is not None}
     whole = part(None, pairs, any(each.verdict == "worse" for each in sliced.values()))
     sources = {each.candidate.source or name: each for name, each in scores.items()}
-    doubts = list(find_doubts(baseline, candidate, pairing, sources))
+    doubts = [*find_doubts(baseline, candidate, pairing, sources), *corrector.doubts()]
     return replace(
         whole,
         # What stopped the run settled another question than the one that is asked now.
@@ -319,11 +316,29 @@ def compare_results(
             *replay_warnings(baseline, candidate, pairing, scores),
             *_warnings(baseline, candidate, sources),
             *corrector.warnings(),
-            *_left_out(baseline, candidate, [*names, *totals]),
+            *_left_out(baseline, candidate, [*names, *scores, *totals]),
         ],
         pairable=len(pairing.candidate),
         evidence=whole._evidence,
     )
+
+
+def judge_whole(
+    baseline: Results, candidate: Results, pairing: Pairing, metrics: Sequence[str], alpha: float
+) -> tuple[dict[str, PairedScores], dict[str, Difference]]:
+    """The evaluators' verdicts alone, for those who need hundreds."""
+    pairs = _pairs_run(baseline, candidate, pairing, None)
+    scores = _paired_scores(baseline, candidate, pairing, pairs, metrics)
+    return scores, _Judge(scores, {}, pairing, alpha, None).all(pairs, {})[None]
+
+
+def _paired_scores(
+    baseline: Results, candidate: Results, pairing: Pairing, pairs: Indices, metrics: Sequence[str]
+) -> dict[str, PairedScores]:
+    sides = (baseline, pairing.baseline), (candidate, pairing.candidate)
+    if any(results.runs.failed[ordinals[pairs]].any() for results, ordinals in sides):
+        metrics = [*metrics, SUCCEEDED]
+    return {name: pair_scores(baseline, candidate, pairing, name) for name in metrics}
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from evalbook.analysis.differences import Difference
-from evalbook.analysis.labelled import LabelledPairs, LabelledRuns, why_unpaired
+from evalbook.analysis.doubts import Doubt
+from evalbook.analysis.labelled import LabelledPairs, LabelledRuns, why_unpaired, why_unreadable
 from evalbook.analysis.pairing import PairedScores, Pairing
 from evalbook.analysis.results import Indices, Results, load_results
 from evalbook.errors import UsageError, suggest
 from evalbook.records import Run
-from evalbook.rows.results import RunKey
+from evalbook.rows.results import IN_A_PAIR, RunKey
 from evalbook.store.paging import chunks, run_pages, with_evaluations
 from evalbook.store.protocol import RunQuery
 
@@ -89,9 +90,19 @@ class Corrector:
             for name, each in found.items()
         }
 
+    def doubts(self) -> Iterator[Doubt]:
+        """The candidate's labels may show a loss, so being unreadable must not pass a check."""
+        for metric, pairs in self._labelled.items():
+            if pairs.name in self._sides[1].metrics and why_unreadable(pairs.name, pairs.sides):
+                yield Doubt(f"{pairs.name} can be read", self._warning(metric))
+
     def warnings(self) -> Iterator[str]:
-        for metric, why in self._obstacles.items():
-            yield f"The labels {self._labelled[metric].name!r} cannot correct {metric!r}: {why}."
+        doubted = {each.message for each in self.doubts()}
+        return (each for each in map(self._warning, self._obstacles) if each not in doubted)
+
+    def _warning(self, metric: str) -> str:
+        name = self._labelled[metric].name
+        return f"The labels {name!r} cannot correct {metric!r}: {self._obstacles[metric]}."
 
     def labelled_pairs(self, metric: str) -> LabelledPairs | None:
         return self._labelled.get(metric)
@@ -125,6 +136,8 @@ class Corrector:
                 for page in run_pages(side.store, RunQuery(side.record.id, ordinals)):
                     for row, evaluations in with_evaluations(side.store, page):
                         found[row.key] = side.handle_on(row.to_record(evaluations))
+        for run in found.values():
+            object.__setattr__(run, IN_A_PAIR, True)  # For `add_evaluation` to store.
         return [(found[old], found[new]) for old, new in keys]
 
 

@@ -169,6 +169,13 @@ class Outlines:
     def rows(self) -> list[ExampleOutline]:
         return list(by_position(self.store.outlines, self.selection))
 
+    def for_experiment(self, record: ExperimentRecord) -> "Outlines":
+        """Another's in the same store. Examples that have been read are not read again."""
+        other = Outlines(self.store, record)
+        if other.selection == self.selection and "rows" in vars(self):
+            other.rows = self.rows
+        return other
+
     def part(self, ordinals: Indices) -> Part:
         return Part(self.store, self.selection, [self.rows[at] for at in ordinals.tolist()])
 
