@@ -256,7 +256,7 @@ class Reply(NamedTuple):
 async def complete(
     llm: Any, model: str, messages: Messages, schema: dict[str, Any], *, steady: bool
 ) -> Reply:
-    """`messages` are a system's and a user's, in OpenAI's shape. `steady` is temperature 0."""
+    """`messages` are a user's, after any system's, in OpenAI's shape. `steady` is temperature 0."""
     if is_function(llm):
         return await _call(llm, model, messages)
     send = _send_to_anthropic if is_anthropic(llm) else _send_to_openai
@@ -303,14 +303,14 @@ async def _send_to_anthropic(
     body = dict(body)
     if schema := body.pop("schema", None):
         body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
-    system, content = (message["content"] for message in messages)
+    *system, content = (message["content"] for message in messages)
     content = content if isinstance(content, str) else list(map(_anthropic_block, content))
     reply = await request(
         llm,
         "LLM",
         model=model,
         max_tokens=_MAX_ANTHROPIC_TOKENS,
-        system=system,
+        **({"system": system[0]} if system else {}),
         messages=[{"role": "user", "content": content}],
         extra_body=body,  # No one version of the SDK has a parameter for both.
     )
