@@ -63,6 +63,7 @@ nav:
       - comparing.md
       - findings.md
       - sweeps.md
+      - optimizing.md
       - ci.md
       - history.md
       - web-ui.md

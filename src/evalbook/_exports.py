@@ -10,6 +10,7 @@ from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
 from evalbook.analysis.monitoring import Alarm, MonitoredMetric, Monitoring
+from evalbook.analysis.optimization import Optimization
 from evalbook.analysis.pairwise import Judgement, Pairwise
 from evalbook.analysis.ranking import Effect, Entry, Ranking
 from evalbook.analysis.summary import Metric, Summary, Unpriced
@@ -36,6 +37,7 @@ from evalbook.api.experiments import (
 from evalbook.api.importing import async_import_experiment, import_experiment
 from evalbook.api.labels import add_evaluation, agreement
 from evalbook.api.monitoring import async_monitor, monitor
+from evalbook.api.optimizing import async_optimize, optimize
 from evalbook.api.pairwise import pairwise
 from evalbook.api.ranking import Sweep, get_sweep, rank
 from evalbook.api.running import (
@@ -76,13 +78,14 @@ from evalbook.records import (
     Trace,
     Usage,
 )
-from evalbook.rows.experiments import Direction
+from evalbook.rows.experiments import Candidate, Direction
 from evalbook.tracing.task_trace import TaskTrace
 
 __all__ = [
     "Agreement",
     "Alarm",
     "Attachment",
+    "Candidate",
     "Change",
     "CheckFailed",
     "Client",
@@ -114,6 +117,7 @@ __all__ = [
     "MonitoredMetric",
     "Monitoring",
     "NotFoundError",
+    "Optimization",
     "Pairwise",
     "Ranking",
     "Run",
@@ -138,6 +142,7 @@ __all__ = [
     "async_evaluate_traces",
     "async_import_experiment",
     "async_monitor",
+    "async_optimize",
     "async_resume_experiment",
     "async_run_experiment",
     "async_sweep",
@@ -164,6 +169,7 @@ __all__ = [
     "list_experiments",
     "list_projects",
     "monitor",
+    "optimize",
     "pairwise",
     "rank",
     "resume_experiment",

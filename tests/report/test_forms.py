@@ -7,6 +7,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
+from searching import optimize
 from shop import good, minute, send
 from support import run
 
@@ -19,7 +20,7 @@ from evalbook.report import forms, markdown
 from evalbook.report.blocks import Headline, Line, Notes, Table
 
 KINDS = ["Summary", "Comparison", "Checked", "Ranking", "Explanation", "Agreement", "Pairwise"]
-KINDS += ["Monitoring"]
+KINDS += ["Optimization", "Monitoring"]
 HOSTILE = {
     "html": "<img src=x>",
     "rich": "[red]a[/b]",
@@ -59,6 +60,15 @@ def results_with(text):
         eb.rank([old, new], by="k"),
         new.explain(),
         eb.monitor("shop", {metric: good}, reference=reference, progress=False),
+        optimize(
+            dataset,
+            lambda input, prompt: "yes" if text in prompt else text,
+            evaluators,
+            params={"prompt": "Say it."},
+            llm=lambda messages: f"```\nSay it.\n{text}\n```",
+            name=metric,
+            max_runs=60,
+        ),
         eb.agreement(new, metric, "person"),
         eb.Pairwise(
             "worse", 1, 9, 0, 1, 0, 0.1, (0, 0.4), 0.02, 10, 0, [errored], eb.Usage(), 0.05
@@ -103,7 +113,7 @@ def test_a_result_is_markdown(case):
     document = PARSER.render(written)
     assert text in read(document) and result.to_dict()["headline"] in read(document)
     assert not re.search(r"<(img|a|em)\b|\x1b", document)
-    assert not re.search(r"@all|#1", re.sub(r"<code>.*?</code>", "", document))
+    assert not re.search(r"@all|#1", re.sub(r"(?s)<code\b.*?</code>", "", document))
 
 
 def test_a_result_is_strict_json(case):

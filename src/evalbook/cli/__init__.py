@@ -17,6 +17,7 @@ _COMMANDS = {
     "resume": ("running", "Finish an experiment without repeating what is done."),
     "evaluate": ("running", "Score an experiment's stored outputs."),
     "sweep": ("sweeps", "Run the variants of a grid, and rank them."),
+    "optimize": ("optimizing", "Rewrite a task's prompts, and test the best on held-out examples."),
     "compare": ("comparing", "Say whether a candidate is better or worse than a baseline."),
     "rank": ("comparing", "Say which of several experiments could be the best."),
     "check": ("comparing", "Exit with 1 unless an experiment meets its limits."),

@@ -21,11 +21,13 @@ from evalbook.api.experiments import (
     tag_experiment,
     update_experiment,
 )
-from evalbook.api.finding import resolve
+from evalbook.api.finding import Found, resolve
 from evalbook.arguments import require_count
 from evalbook.cli.common import (
+    Output,
     client_option,
     confirm,
+    emit,
     experiment_json,
     force_option,
     html_option,
@@ -43,6 +45,7 @@ from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.experiments import read_tag, spelt
 
+_DEFAULT = click.core.ParameterSource.DEFAULT
 _MAX_ROWS = 50
 _MAX_COLUMNS = 6
 
@@ -153,8 +156,14 @@ def show_(
     as_json: bool,
     **which: Any,
 ) -> None:
-    """Show an experiment's summary and its first runs."""
+    """Show an experiment's summary and its first runs, or what an optimisation found."""
     [(home, record, _)] = resolve(experiment, client=client)
+    source = click.get_current_context().get_parameter_source
+    if record.search and all(source(name) == _DEFAULT for name in ("explain", *which)):
+        from evalbook.api.optimizing import optimization_of
+
+        emit(optimization_of(Found(home, record)), Output(as_json, markdown=False, html=html))
+        return
     found = described(Experiment, home, record)
     summary, runs = found.summary(), get_experiment_runs(found, **which)
     explanation = None if explain is None else found.explain(explain or None)

@@ -29,6 +29,7 @@ from evalbook.binding.steps import Located
 from evalbook.errors import UsageError, suggest
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_TEXT_FILES = (".txt", ".md", ".prompt", ".jinja", ".j2")
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _WORDS = {"true": True, "false": False}
 # What a default says of the type. An `int` there often stands for any number.
@@ -133,6 +134,17 @@ class Written:
     """A value as it was typed, until the task that takes it is loaded."""
 
     text: str
+
+
+def as_param(text: str) -> Written | str:
+    """`@FILE` is that file's text. Other values may begin with `@`, as some models' names do."""
+    is_file = os.path.isfile(text[1:])  # noqa: PTH113  Path's raises on a long name.
+    if not text.startswith("@") or not (is_file or text.endswith(_TEXT_FILES)):
+        return Written(text)
+    try:
+        return Path(text[1:]).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{text[1:]} cannot be read as text in UTF-8: {error}") from None
 
 
 def read_value(text: str) -> Any:

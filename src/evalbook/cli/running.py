@@ -21,7 +21,7 @@ from evalbook.cli.common import (
     show,
     show_json,
 )
-from evalbook.cli.loading import Written, for_tasks, load, load_evaluators
+from evalbook.cli.loading import as_param, for_tasks, load, load_evaluators
 from evalbook.errors import UsageError
 
 Returned = TypeVar("Returned")
@@ -37,7 +37,7 @@ def json_object(context: click.Context, parameter: click.Parameter, text: str | 
 _evaluator_option = click.option(
     "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
 )
-engine_options = options(
+run_options = options(
     click.option(
         "--summary-evaluator",
         "summary_evaluators",
@@ -75,8 +75,8 @@ engine_options = options(
     ),
     click.option("--progress/--no-progress", default=None, help="Show a progress bar."),
     client_option,
-    json_option,
 )
+engine_options = options(run_options, json_option)
 
 
 new_run_options = options(
@@ -85,7 +85,7 @@ new_run_options = options(
     click.option("--version", help="A version of the stored dataset. [default: the current one]"),
     click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
     _evaluator_option,
-    param_option("A keyword argument for the task. May repeat.", Written),
+    param_option("A keyword argument for the task, or @FILE for its text. May repeat.", as_param),
     click.option("--description", "--experiment-description", "experiment_description"),
     click.option(
         "--metadata",

@@ -161,9 +161,9 @@ class Search:
     """`None` until the first scores show which is the default."""
     direction: Direction = "maximize"
     alpha: float
-    learning: list[str]
+    learning: list[str] = field(default_factory=list)
     """The ids of the examples that the writer may be shown."""
-    scoring: list[str]
+    scoring: list[str] = field(default_factory=list)
     """The ids of those that choose between the candidates."""
     candidates: list[Candidate] = field(default_factory=list)
     replies: int = 0

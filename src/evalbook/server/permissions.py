@@ -40,6 +40,7 @@ ROUTES: dict[str, str | None] = {
     "GET /compare/labels": VIEWER,
     "POST /compare/labels": LABELLER,
     "GET /rank": VIEWER,
+    "GET /optimizations/{reference}": VIEWER,
     "GET /findings": VIEWER,
     "POST /findings": EDITOR,
     "GET /projects": VIEWER,

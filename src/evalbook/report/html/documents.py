@@ -7,12 +7,13 @@ from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.display import Reported
 from evalbook.analysis.explanation import EXAMPLES_SHOWN, Explanation
 from evalbook.analysis.gists import Column
+from evalbook.analysis.optimization import Optimization
 from evalbook.analysis.ranking import Ranking
 from evalbook.analysis.results import load_results
 from evalbook.analysis.summary import Summary, summarise
 from evalbook.report.blocks import Block, Headline, Line
 from evalbook.report.explanation import search
-from evalbook.report.html import comparison, experiment, ranking
+from evalbook.report.html import comparison, experiment, optimization, ranking
 from evalbook.report.html.comparison import Listing, Place
 from evalbook.report.html.environment import environment, inline_style_policy, stylesheet
 from evalbook.report.html.explanation import Explained, explained
@@ -40,6 +41,8 @@ def render(result: Reported, blocks: Iterable[Block], frame: str) -> str:
             return _comparison_in_notebook(found)
         case Ranking() as ranked, _:
             return _ranking(ranked, blocks, frame)
+        case Optimization() as searched, _:
+            return _optimization(searched, frame)
         case Summary() as summary, _:
             return _render("summary", frame, **experiment.overview(summary))
     blocks = list(blocks)
@@ -80,6 +83,15 @@ def _ranking(found: Ranking, blocks: Iterable[Block], frame: str) -> str:
     if frame == "report":
         return _within_size(report, _MAX_ENTRIES)
     return _render("ranking", frame, scores=None, **context)
+
+
+def _optimization(found: Optimization, frame: str) -> str:
+    context = optimization.overview(found)
+
+    def report(limit: int) -> str:
+        return _render("optimization", frame, limit=limit, **context)
+
+    return _within_size(report, optimization.MOST_CHARACTERS)
 
 
 def _comparison_report(found: Comparison) -> str:
