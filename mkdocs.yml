@@ -58,6 +58,7 @@ nav:
       - evaluators.md
       - judges.md
       - agents.md
+      - conversations.md
       - labels.md
   - Decide:
       - comparing.md

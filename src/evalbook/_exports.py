@@ -53,7 +53,9 @@ from evalbook.api.trace_scores import async_evaluate_traces, evaluate_traces
 from evalbook.api.traces import delete_traces, get_sessions, get_trace, get_traces, list_projects
 from evalbook.attachments import Attachment
 from evalbook.binding.evaluator import Evaluator, as_evaluator
+from evalbook.conversations.simulation import simulate
 from evalbook.datasets.curation import DatasetDiff
+from evalbook.engine.harness import harness
 from evalbook.errors import (
     CheckFailed,
     DataError,
@@ -164,6 +166,7 @@ __all__ = [
     "get_sweep",
     "get_trace",
     "get_traces",
+    "harness",
     "import_experiment",
     "list_datasets",
     "list_experiments",
@@ -174,6 +177,7 @@ __all__ = [
     "rank",
     "resume_experiment",
     "run_experiment",
+    "simulate",
     "sweep",
     "tag_experiment",
     "update_experiment",

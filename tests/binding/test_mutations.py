@@ -26,7 +26,8 @@ except Found as found: inner = found.args[0]
 """
 EXAMPLES = {
     "retrieval_system": AT_THE_RUN + "task = lambda input: inner('When does the shop open?', 2)",
-    "support_agent": AT_THE_RUN + "async def task(input): return await inner(['Hello'])",
+    "support_agent": AT_THE_RUN
+    + "async def task(input): return await inner(['Hello'], prompt=CAREFUL)",
     "production_loop": "task = lambda input: [f(q) for f in (bot, fixed_bot) for q in QUESTIONS]",
     "judge_calibration": "task = lambda input: recorded_answer(dict(zip(COLUMNS, ROWS[0])))",
     "faithfulness_on_begin": "task = lambda input: recorded_response({'response': 'Yes.'})",

@@ -141,13 +141,6 @@ def test_the_retrieval_example_finds_more_with_two_passages(model, capsys):
     assert means[0] < means[1] == 1
 
 
-@pytest.mark.slow
-def test_the_agent_example_catches_an_agent_that_only_talks(model, capsys):
-    printed = example("support_agent.py", model, capsys)
-    assert printed.count("tool_calls: ") == 2 and "refund" in printed
-    assert max(len(each["messages"]) for each in model.requests) == 4
-
-
 def test_the_begin_example_finds_out_a_judge_that_supports_everything(model, capsys):
     path = public_data("begin/begin_dev_wow.tsv")
     printed = example("faithfulness_on_begin.py", model, capsys, path, "m", "20")

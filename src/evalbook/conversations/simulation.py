@@ -41,7 +41,7 @@ def simulate(
     """Make a task that holds a whole conversation between an agent and a simulated user.
 
     An example's input is the user's brief, which `model` plays, or a list of texts, which is a
-    script. `model`, `llm` and `cache` are as for a judge.
+    script. `model`, `llm` and `cache` are as for a judge. The agent gets at most `max_turns`.
 
     `agent` is called once a turn, and returns its reply as text or as messages. It may ask for
     `messages`, `state`, a task's names and the experiment's `params`. `setup` makes each run's
