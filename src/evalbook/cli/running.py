@@ -34,7 +34,7 @@ def json_object(context: click.Context, parameter: click.Parameter, text: str | 
         raise click.BadParameter(f"it is not JSON: {error}") from None
 
 
-_evaluator_option = click.option(
+evaluator_option = click.option(
     "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
 )
 run_options = options(
@@ -84,7 +84,7 @@ new_run_options = options(
     click.option("--dataset", required=True, metavar="NAME_OR_FILE", help="What to run on."),
     click.option("--version", help="A version of the stored dataset. [default: the current one]"),
     click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
-    _evaluator_option,
+    evaluator_option,
     param_option("A keyword argument for the task, or @FILE for its text. May repeat.", as_param),
     click.option("--description", "--experiment-description", "experiment_description"),
     click.option(
@@ -129,7 +129,7 @@ def run(as_json: bool, **arguments: Any) -> None:
 @click.command()
 @click.argument("experiment")
 @click.option("--task", metavar="FILE.py:TASK", help="[default: the one that `run` was given]")
-@_evaluator_option
+@evaluator_option
 @click.option("--allow-changed", is_flag=True, help="Go on although the code has changed.")
 @engine_options
 def resume(experiment: str, task: str | None, as_json: bool, **arguments: Any) -> None:
@@ -149,7 +149,7 @@ def resume(experiment: str, task: str | None, as_json: bool, **arguments: Any) -
 
 @click.command()
 @click.argument("experiment")
-@_evaluator_option
+@evaluator_option
 @click.option(
     "--dataset", metavar="NAME_OR_FILE", help="Score against these examples, as a new experiment."
 )

@@ -45,7 +45,7 @@ from evalbook.cli.comparing import (
     metrics_option,
     verdict_alpha_option,
 )
-from evalbook.cli.running import call, engine_options
+from evalbook.cli.running import call, engine_options, evaluator_option
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, now, to_datetime
 from evalbook.rows.results import SpanRow
@@ -139,9 +139,7 @@ def list_(project: str | None, client: str | None, as_json: bool, **which: Any) 
 
 @traces.command()
 @click.option("--project", required=True)
-@click.option(
-    "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
-)
+@evaluator_option
 @click.option("--sessions", is_flag=True, help="Score whole conversations.")
 @filters
 @click.option("--limit", type=int, help="Only the newest.")
