@@ -1,6 +1,6 @@
 """Times a server that holds many spans: how fast it takes more, and how fast its pages open.
 
-python benchmarks/traces.py [--spans 1000000] [--client EMPTY_STORE]
+python benchmarks/traces.py [--spans 1000000] [--client EMPTY_STORE] [--alone]
 """
 
 import argparse
@@ -11,28 +11,34 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from pages import REPEATS, new_server, seconds_for
 
 import evalbook as eb
 from evalbook.api.client import store_of
-from evalbook.rows.clock import SECOND, now
-from evalbook.rows.traces import attribute_hash
+from evalbook.rows.clock import DAY, SECOND, now, to_datetime
+from evalbook.rows.traces import FEEDBACK, attribute_hash, label_row, session_key
 from evalbook.store.paging import chunks
 from evalbook.store.sql import tables
 from evalbook.store.sql.database import upsert
+from evalbook.store.sql.sessions import refresh_sessions
 from evalbook.tracing.otlp import from_json, read_spans
 from evalbook.tracing.production import summarise
 
 SPANS_PER_TRACE = 5
 SPANS_PER_REQUEST = 512  # The default of OpenTelemetry's batch processor.
 USERS = 1000
-START = now() - 7 * 86_400 * SECOND
+START = now() - 28 * DAY
 PAGES = {
     "projects": "/projects",
+    "the project, by day": "/project?name=shop",
+    "a day's worst sessions": f"/project/sessions?name=shop&day={to_datetime(START + DAY):%F}",
+    "the slowest of all sessions": "/project/sessions?name=shop&by=task_latency",
+    "by score": "/traces?project=shop&score=thumbs%3D0",
     "newest": "/traces?project=shop",
     "page 200": "/traces?project=shop&page=200",
-    "by time": "/traces?project=shop&since=7d&until=6d",
+    "by time": "/traces?project=shop&since=28d&until=27d",
     "by status": "/traces?project=shop&status=ERROR",
     "a common search": "/traces?project=shop&q=order",
     "a rare search": "/traces?project=shop&q=order+777+arrive",
@@ -117,12 +123,24 @@ def as_protobuf(spans):
     return request.SerializeToString()
 
 
-def fill(location, count):
-    """Straight into the tables, as copies of a thousand traces with other ids and times."""
+def scores_of(n):
+    """Two on every trace, and a third on one in twenty."""
+    given = {"helpful": float(n % 5 > 0), "tone": n % 7 / 6}
+    for name, score in (given | ({} if n % 20 else {"thumbs": float(n % 3 > 0)})).items():
+        row = label_row(name, "LLM", eb.EvaluationResult(score, explanation=question(n)), START)
+        yield trace_id(n), FEEDBACK, "", 0, *row[3:]
+
+
+def fill(location, count, alone=False):
+    """Straight into the tables, as copies of a thousand traces with other ids and times.
+
+    With `alone`, each has one span and is a session of its own.
+    """
     store = store_of(eb.Client(location))
     originals = [read_spans(from_json(as_json(spans_of(n)))).spans for n in range(USERS)]
     summaries = list(map(summarise, originals))
     store.add_spans(originals[0])
+    originals = [each[-1:] if alone else each for each in originals]
     for numbers in chunks(range(count), 10_000):
         spans, traces = [], []
         for n in numbers:
@@ -137,7 +155,9 @@ def fill(location, count):
                     trace_id=own,
                     start_time=row.start_time + later,
                     end_time=row.end_time + later,
-                    session_id=f"session-{n // 4}",
+                    session_id=None if alone else f"session-{n // 4}",
+                    session=own if alone else session_key("shop", f"session-{n // 4}"),
+                    attributes=json.dumps({"user.id": n % USERS, "release": n * 20 // count}),
                     attribute_hashes=row.attribute_hashes.replace(*sessions),
                     input=json.dumps(question(n)),
                 )
@@ -145,6 +165,8 @@ def fill(location, count):
         with store.database.writing() as connection:
             upsert(connection, tables.spans, sorted(spans))
             upsert(connection, tables.traces, traces)
+            upsert(connection, tables.trace_scores, (row for n in numbers for row in scores_of(n)))
+            refresh_sessions(connection, {row.session for row in traces})
     store.close()
 
 
@@ -160,26 +182,33 @@ def spans_a_second(http, numbers, kind):
     return (len(numbers) * SPANS_PER_TRACE - SPANS_PER_REQUEST) / (time.perf_counter() - started)
 
 
+def megabytes():
+    """The server's."""
+    return f"{max(each.memory_info().rss for each in psutil.Process().children()) >> 20:6,} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--spans", type=int, default=1_000_000, help="stored beforehand")
     parser.add_argument("--sent", type=int, default=25_000, help="spans in each encoding")
     parser.add_argument("--client", help="an empty store; by default a temporary SQLite file")
+    parser.add_argument("--alone", action="store_true", help="each stored span is a session")
     given = parser.parse_args()
-    stored, sent = given.spans // SPANS_PER_TRACE, given.sent // SPANS_PER_TRACE
+    stored = given.spans if given.alone else given.spans // SPANS_PER_TRACE
+    sent = given.sent // SPANS_PER_TRACE
     with tempfile.TemporaryDirectory() as folder:
         location, started = given.client or Path(folder, "store.db"), time.perf_counter()
-        fill(location, stored)
+        fill(location, stored, given.alone)
         print(f"Stored {given.spans:,} spans in {time.perf_counter() - started:.0f} s")
         with new_server(location) as http:
             for at, kind in enumerate(("x-protobuf", "json")):
                 numbers = range(stored + at * sent, stored + (at + 1) * sent)
                 print(f"As {kind}: {spans_a_second(http, numbers, kind):,.0f} spans a second")
             assert len(eb.get_traces("shop", client=location)) == stored + 2 * sent
-            print(f"{'':32} {'first':>7} {'again':>7}")
+            print(f"{'':32} {'first':>7} {'again':>7} {'memory':>9}")
             for name, path in PAGES.items():
                 first, *later = (seconds_for(http, path) for _ in range(1 + REPEATS))
-                print(f"{name:32} {first:5.2f} s {statistics.median(later):5.2f} s")
+                print(f"{name:32} {first:5.2f} s {statistics.median(later):5.2f} s", megabytes())
 
 
 if __name__ == "__main__":

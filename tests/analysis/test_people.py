@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from servers import make_key, postgres_server, served
+from servers import make_key, served
 from support import correct, double, numbers, only_run, public_data, run
 
 import evalbook as eb
@@ -32,17 +32,6 @@ def said(experiment, name="human"):
 def merged(experiment, name="human"):
     results = [each.evaluations[name].result for each in experiment.runs.values()]
     return [(each.score, each.label) for each in results]
-
-
-@pytest.fixture(params=["sqlite", "postgres", "remote"])
-def anywhere(request, home, monkeypatch):
-    if request.param == "sqlite":
-        yield
-        return
-    is_remote = request.param == "remote"
-    with served(home / "store.db") if is_remote else postgres_server().database() as url:
-        monkeypatch.setenv("EVALBOOK_URL", url)
-        yield
 
 
 def test_each_label_is_kept_and_the_rest_reads_their_mean_or_majority(anywhere):

@@ -3,21 +3,9 @@
 import json
 
 import pytest
-from servers import postgres_server, served
 from support import correct, double, numbers, run
 
 import evalbook as eb
-
-
-@pytest.fixture(params=["sqlite", "postgres", "remote"])
-def anywhere(request, home, monkeypatch):
-    if request.param == "sqlite":
-        yield
-        return
-    is_remote = request.param == "remote"
-    with served(home / "store.db") if is_remote else postgres_server().database() as url:
-        monkeypatch.setenv("EVALBOOK_URL", url)
-        yield
 
 
 def on(dataset, name, task=double, **options):

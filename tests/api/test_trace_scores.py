@@ -124,6 +124,7 @@ def test_only_what_lacks_a_score_is_scored(anywhere, chats, send):
     assert calls[3:] == ["Sorry!"]
 
 
+@pytest.mark.slow
 def test_two_versions_of_a_judge_are_never_mixed_and_a_broken_one_loses_nothing(chats):
     traces, first = eb.get_traces("shop", status="OK"), counted(calls := [])
     evaluate(traces, [first])
@@ -136,6 +137,7 @@ def test_two_versions_of_a_judge_are_never_mixed_and_a_broken_one_loses_nothing(
     assert (scores(traces), len(calls)) == (before, 4)
 
 
+@pytest.mark.slow
 def test_a_judges_edited_file_makes_its_scores_due(chats, home):
     def has_word(output):
         return (home / "word.txt").read_text() in output
@@ -148,6 +150,7 @@ def test_a_judges_edited_file_makes_its_scores_due(chats, home):
         )
 
 
+@pytest.mark.slow
 def test_an_error_is_stored_as_one_and_is_tried_again(chats):
     calls = []
 
@@ -164,6 +167,7 @@ def test_an_error_is_stored_as_one_and_is_tried_again(chats):
     assert scores(eb.get_traces("shop", scores={"kind": "warm"})) == [{"short": 1, "kind": None}]
 
 
+@pytest.mark.slow
 def test_an_evaluator_sees_the_spans_the_attributes_and_the_earlier_turns(chats):
     seen = []
 
@@ -243,6 +247,7 @@ def test_people_label_a_trace_a_session_or_a_trace_that_has_yet_to_arrive(anywhe
     assert scores(eb.get_sessions("shop", text="return")) == [{"thumbs": 0.5}]
 
 
+@pytest.mark.slow
 def test_a_name_belongs_to_feedback_or_to_an_evaluator(chats):
     trace, *_ = traces = eb.get_traces("shop", status="OK")
     eb.add_evaluation(trace, "thumbs", True)
@@ -258,7 +263,6 @@ def test_a_name_belongs_to_feedback_or_to_an_evaluator(chats):
 @pytest.mark.parametrize("arrives_first", [False, True])
 def test_feedback_in_a_late_span_changes_no_time(send, arrives_first):
     late = span(1, 2, 1, said("thumbs down"), at=600, events=[rating("thumbs", 0)])
-    late["attributes"] *= not arrives_first
     changed = span(1, 3, 1, at=700, events=[rating("thumbs", 1, explanation="Fine after all.")])
     for each in sorted(
         [span(1, 1, None, said("a", "b")), changed, late],
@@ -268,6 +272,36 @@ def test_feedback_in_a_late_span_changes_no_time(send, arrives_first):
     [trace] = eb.get_traces("shop")
     assert (trace.end_time - trace.start_time, trace.output) == (timedelta(seconds=1), "b")
     assert trace.evaluations["thumbs"].result.explanation == "Fine after all."
+
+
+def test_a_model_call_with_a_score_stays_a_step_and_each_steps_score_counts(send):
+    steps = [
+        span(1, n, 9, said("q", f"a{n}") | used(1, 1), at=n, events=[rating("ok", n % 2)])
+        for n in (2, 3)
+    ]
+    send(span(1, 1, 9), *steps)
+    [trace] = eb.get_traces("shop")
+    assert (trace.output, scores([trace])) == ("a3", [{"ok": 0.5}])
+
+
+def test_feedback_whose_trace_never_came_goes_with_a_later_deletion(send):
+    send(turn(1, None, "a", "b"), span(2, 2, 1, events=[rating("thumbs", 0)]))
+    eb.add_evaluation(trace_id(3), "thumbs", 1)
+    eb.delete_traces("shop")
+    waiting = store_of(eb.Client()).trace_scores("shop", [trace_id(2), trace_id(3)])
+    assert [row.target for row in waiting] == [trace_id(3)]
+
+
+@pytest.mark.slow
+def test_worker_processes_and_summary_evaluators_serve_traces_too(chats):
+    sessions = eb.get_sessions("shop", status="OK")
+    evaluate(sessions[:1], [len])
+    options = {
+        "executor": "processes=1",
+        "summary_evaluators": {"all": lambda outputs: "".join(outputs)},
+    }
+    summary = evaluate(sessions, [len], **options)
+    assert (summary.metrics["len"].scored, summary.totals["all"].label) == (3, "Hello.Sorry.Done.")
 
 
 def test_deleting_traces_deletes_their_scores(anywhere, chats, send):
@@ -283,6 +317,7 @@ def test_deleting_traces_deletes_their_scores(anywhere, chats, send):
     assert scores(eb.get_sessions("shop")) == [{}]
 
 
+@pytest.mark.slow
 def test_an_example_keeps_the_conversation_the_session_and_the_release(chats):
     chat = eb.get_sessions("shop")[-1]
     whole, last = dataset = eb.create_dataset("bad", [chat, chat.turns[-1]])
@@ -306,6 +341,7 @@ def test_what_cannot_be_scored_is_refused(chats, send):
         eb.get_traces("shop", scores={"thumbs": None})
 
 
+@pytest.mark.slow
 def test_the_command_scores_a_selection(chats, cli, home):
     (home / "judges.py").write_text("def turns(input):\n    return 1 / (len(input) - 1)\n")
     command = "traces", "evaluate", "--project", "shop", "-e", "judges.py:turns", "--sessions"

@@ -100,6 +100,8 @@ def test_the_pages_filter_and_fit_a_phone(browser, url, sent):  # noqa: F811
         page.goto("/projects")
         assert fits()
         page.get_by_role("link", name=PROJECT).click()
+        assert fits()
+        page.get_by_role("link", name="Traces", exact=True).click()
         expect(page.locator("h2")).to_have_text("Over 1,000 traces")
         listing = page.url
         for query, first, count in [

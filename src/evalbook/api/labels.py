@@ -18,7 +18,6 @@ from evalbook.rows.results import Batch, EvaluationRow
 from evalbook.rows.traces import Feedback, evaluation_on, id_of, label_row
 from evalbook.store.callers import not_yours
 from evalbook.store.protocol import Store
-from evalbook.tracing.feedback import read_feedback_name
 
 _MAX_ANNOTATOR = 100
 _TRACE_ID = re.compile("[0-9a-fA-F]{32}")
@@ -57,8 +56,7 @@ def add_evaluation(
     name, kind, label = read_metric_name(name), read_kind(kind), _read_label(result)
     client = client_for(client, run)
     if isinstance(run, Trace) or (isinstance(run, str) and _TRACE_ID.fullmatch(run)):
-        name, annotator = read_feedback_name(name), _annotator(annotator, kind)
-        row = label_row(name, kind, label, now(), annotator)
+        row = label_row(name, kind, label, now(), _annotator(annotator, kind))
         return _add_feedback(store_of(client), run, row)
     store, run_id = store_of(client), run if isinstance(run, str) else run.id
     found = find_run(store, run_id)

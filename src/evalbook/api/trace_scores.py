@@ -14,6 +14,7 @@ from evalbook.api.launch import launch
 from evalbook.api.selections import Traces, as_traces
 from evalbook.api.signatures import awaitable, takes_options
 from evalbook.binding.steps import Evaluators, Step, evaluator_steps
+from evalbook.datasets.examples import with_earlier_turns
 from evalbook.engine.options import EngineOptions, Options
 from evalbook.engine.traces import Scorers, Stage
 from evalbook.engine.writer import unsaved_path
@@ -104,7 +105,11 @@ def _as_runs(
     traces: Traces, steps: Sequence[Step], options: Options, stage: Stage
 ) -> Iterator[Trace]:
     """Content is read only of those that some evaluator is to see."""
-    with_spans, unread = any(step.binding.asks_for("trace") for step in steps), 0
+
+    def is_asked(*names: str) -> bool:
+        return any(step.binding.asks_for(name) for step in steps for name in names)
+
+    with_spans, with_metadata, unread = is_asked("trace"), is_asked("metadata", "example"), 0
     for page in chunks(traces.outlines()):
         due = stage.note(page)
         ids = [each.id for each in page if options.summarisers or each.id in due]
@@ -112,7 +117,7 @@ def _as_runs(
             if trace.output is None and trace.error is None:
                 unread += 1
             else:
-                yield trace
+                yield trace if with_metadata else with_earlier_turns(trace, list)
         yield from (_blank(each) for each in page if not options.summarisers and each.id not in due)
     if unread:
         left_out = words.count(unread, traces.noun)

@@ -25,7 +25,7 @@ from evalbook.errors import UsageError
 from evalbook.files.writing import EXPORT_SUFFIXES
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, now, to_datetime
-from evalbook.rows.keys import ROLES, KeyRow, digest_of, new_secret
+from evalbook.rows.keys import ALL_ROLES, KeyRow, digest_of, new_secret
 from evalbook.rows.results import CacheOutline
 from evalbook.store.copying import copy_experiment
 from evalbook.values import printable, storable
@@ -110,10 +110,10 @@ def keys() -> None:
 @click.argument("name")
 @click.option(
     "--role",
-    type=click.Choice(ROLES),
+    type=click.Choice(ALL_ROLES),
     required=True,
     help="A viewer reads. A labeller also labels. An editor also runs, imports, edits and tags. "
-    "An admin also deletes and manages keys.",
+    "An admin also deletes and manages keys. A sender only sends traces and feedback.",
 )
 @client_option
 @json_option

@@ -253,11 +253,11 @@ def plan_reuse(plan: Plan, store: Store, earlier: ExperimentRecord) -> Plan:
         old, new = earlier.evaluators.get(step.name), records[step.name]
         if not old or (old.kind, old.bounds) != (new.kind, new.bounds):
             continue
-        if _is_as_it_was(old.code, new.code) and not unverified(old.code, new.code):
+        if is_as_it_was(old.code, new.code) and not unverified(old.code, new.code):
             unchanged.append(step)
             records[step.name] = replace(new, code=continued(old.code, new.code))
     task = plan.record.task if plan.task else earlier.task
-    if plan.task and _is_as_it_was(earlier.task, task):
+    if plan.task and is_as_it_was(earlier.task, task):
         task = continued(earlier.task, task)
     record = replace(
         plan.record,
@@ -280,7 +280,7 @@ def plan_scoring(
     records = dict(record.evaluators)
     for step in evaluators:
         old, new = records.get(step.name), evaluator_record(step)
-        afresh = old is not None and (old.finished or not _is_as_it_was(old.code, new.code))
+        afresh = old is not None and (old.finished or not is_as_it_was(old.code, new.code))
         if old and not afresh:
             new = replace(new, code=continued(old.code, new.code))
         if afresh:
@@ -320,7 +320,7 @@ def already_running(record: ExperimentRecord) -> UsageError:
     )
 
 
-def _is_as_it_was(old: Code, new: Code) -> bool:
+def is_as_it_was(old: Code, new: Code) -> bool:
     return is_known(old) and not edits(old, new) and not corrections(old, new)
 
 

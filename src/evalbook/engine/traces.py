@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import msgspec
 
-from evalbook.binding.fingerprints.changes import continued, corrections, edits, is_known
+from evalbook.binding.fingerprints.changes import continued
 from evalbook.binding.steps import Step
 from evalbook.engine.options import Log
-from evalbook.engine.plans import Plan, evaluator_record
+from evalbook.engine.plans import Plan, evaluator_record, is_as_it_was
 from evalbook.errors import StoreError, UsageError
 from evalbook.rows.clock import now
 from evalbook.rows.experiments import EvaluatorRecord, ExperimentRecord, Owner, new_id
@@ -129,13 +129,7 @@ class Scorers:
     def _with_code(self, step: Step, stored: Scorer | None) -> Scorer:
         """Code that was used before has its old version, so undoing an edit costs nothing."""
         new, known = evaluator_record(step), stored.versions if stored else {}
-        same = (
-            version
-            for version, old in known.items()
-            if is_known(old.code)
-            and not edits(old.code, new.code)
-            and not corrections(old.code, new.code)
-        )
+        same = (version for version, old in known.items() if is_as_it_was(old.code, new.code))
         version = self.versions[step.name] = next(same, None) or new_id()
         if stored is None:
             return Scorer({version: new}, version, [step.name])

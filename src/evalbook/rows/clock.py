@@ -4,6 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 SECOND = 1_000_000
+DAY = 86_400 * SECOND
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 ROLES = VIEWER, LABELLER, EDITOR, ADMIN = "viewer", "labeller", "editor", "admin"
 """Each may do all that those before it may."""
+SENDER = "sender"
+"""An application's role, apart from those: it sends traces and feedback, and reads nothing."""
+ALL_ROLES = (SENDER, *ROLES)
 
 
 class KeyRow(NamedTuple):

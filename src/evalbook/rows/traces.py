@@ -102,6 +102,16 @@ class TraceOutline(NamedTuple):
     scores: dict[str, Score]
 
 
+class Sums(NamedTuple):
+    """Of some sessions' values: enough for their mean and its interval."""
+
+    sessions: int = 0
+    total: float = 0
+    squares: float = 0
+    lowest: float = 0
+    highest: float = 0
+
+
 class ScoreRow(NamedTuple):
     target: str
     """A trace's id or a session's key, unless it is feedback that still waits for either."""
@@ -235,7 +245,11 @@ def attribute_hash(key: str, value: Json) -> str:
 
     It is part of the stored format.
     """
+    pair = f"{key}\0{attribute_text(value)}"
+    return hashlib.blake2b(storable(pair).encode(), digest_size=7).hexdigest()
+
+
+def attribute_text(value: Json) -> str:
     if type(value) is float and value.is_integer():
         value = int(value)
-    pair = f"{key}\0{value if isinstance(value, str) else encode(value)}"
-    return hashlib.blake2b(storable(pair).encode(), digest_size=7).hexdigest()
+    return value if isinstance(value, str) else encode(value)

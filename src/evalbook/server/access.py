@@ -61,8 +61,8 @@ class Access:
                 return PlainTextResponse(
                     "A page of another site may not write to this server.", 403
                 )
-        if who and who != UNNAMED and (role := _role_for(request)):
-            permissions.require(who, role)
+        if who and who != UNNAMED and (role := _role_for(route := _route_of(request))):
+            permissions.check_use(who, route or "", role)
         return who or _STRANGER
 
     def sign_in(self, request: Request, response: Response, offered_key: str) -> bool:
@@ -106,7 +106,7 @@ class Access:
 
     def _is_open(self, request: Request) -> bool:
         is_sign_in = request.scope["path"] == self.sign_in_path  # It must not redirect to itself.
-        return is_sign_in or _role_for(request) is permissions.ANYONE
+        return is_sign_in or _role_for(_route_of(request)) is permissions.ANYONE
 
     def _ask_for_key(self, request: Request) -> Response:
         is_browser = "text/html" in request.headers.get("accept", "")
@@ -153,11 +153,16 @@ def referring_page(request: Request) -> str:
     return f"/{address}" if host == request.headers.get("host") else "/"
 
 
-def _role_for(request: Request) -> str | None:
+def _route_of(request: Request) -> str | None:
     for route in iter_route_contexts(request.app.routes):
         if route.matches(request.scope)[0] == Match.FULL:
-            return permissions.role_for(f"{request.method} {route.path_format}")
-    return VIEWER  # To be told that there is no such route.
+            return f"{request.method} {route.path_format}"
+    return None
+
+
+def _role_for(route: str | None) -> str | None:
+    """A viewer may be told that there is no such route."""
+    return permissions.role_for(route) if route else VIEWER
 
 
 def _set_cookie(request: Request, response: Response, value: str, seconds: int) -> None:

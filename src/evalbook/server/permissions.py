@@ -3,7 +3,7 @@
 from typing import Any
 
 from evalbook.rows.experiments import ExperimentRecord
-from evalbook.rows.keys import ADMIN, EDITOR, LABELLER, VIEWER
+from evalbook.rows.keys import ADMIN, EDITOR, LABELLER, SENDER, VIEWER
 from evalbook.rows.results import Batch, EvaluationRow, Spending
 from evalbook.store.callers import Caller, caller
 from evalbook.store.paging import chunks, experiment_by_id, run_pages
@@ -44,6 +44,11 @@ ROUTES: dict[str, str | None] = {
     "GET /findings": VIEWER,
     "POST /findings": EDITOR,
     "GET /projects": VIEWER,
+    "GET /project": VIEWER,
+    "GET /project/compare": VIEWER,
+    "GET /project/sessions": VIEWER,
+    "POST /project/sessions": EDITOR,
+    "POST /project/labels": LABELLER,
     "GET /sessions": VIEWER,
     "GET /traces": VIEWER,
     "GET /traces/{trace_id}": VIEWER,
@@ -53,6 +58,7 @@ ROUTES: dict[str, str | None] = {
     "POST /rpc/uploads/{upload}": EDITOR,
     # OTLP.
     "POST /v1/traces": EDITOR,
+    "POST /v1/logs": EDITOR,
     # Phoenix's protocol.
     "GET /arize_phoenix_version": VIEWER,
     "GET /datasets/{dataset_id}/compare": VIEWER,
@@ -69,12 +75,27 @@ ROUTES: dict[str, str | None] = {
     "GET /v1/experiments/{experiment_id}/json": VIEWER,
     "GET /v1/experiments/{experiment_id}/runs": VIEWER,
     "GET /v1/projects/{project}/spans": VIEWER,
+    "POST /v1/span_annotations": EDITOR,
+    "POST /v1/trace_annotations": EDITOR,
+    "POST /v1/session_annotations": EDITOR,
     "POST /v1/datasets/upload": EDITOR,
     "POST /v1/datasets/{dataset_id}/experiments": EDITOR,
     "POST /v1/experiment_evaluations": EDITOR,
     "POST /v1/experiments/{experiment_id}/runs": EDITOR,
     "DELETE /v1/experiments/{experiment_id}": ADMIN,
 }
+
+FOR_SENDERS = {
+    "POST /v1/traces",
+    "POST /v1/logs",
+    "POST /v1/span_annotations",
+    "POST /v1/trace_annotations",
+    "POST /v1/session_annotations",
+    "GET /arize_phoenix_version",  # Phoenix's clients ask before they annotate.
+    "POST /rpc/calls/{method}",
+    "add_feedback",
+}
+"""The routes and store calls that a sender may use."""
 
 
 def role_for(route: str) -> str | None:
@@ -95,12 +116,17 @@ def require(who: Caller, role: str, action: str = "That") -> None:
         )
 
 
+def check_use(who: Caller, route_or_call: str, role: str) -> None:
+    if who.role != SENDER or route_or_call not in FOR_SENDERS:
+        require(who, role)
+
+
 def check_call(name: str) -> None:
-    require(caller(), ROLE_FOR_CALL.get(name, ADMIN))
+    check_use(caller(), name, ROLE_FOR_CALL.get(name, ADMIN))
 
 
 def check_arguments(store: Store, name: str, arguments: dict[str, Any]) -> None:
-    """Two calls need a higher role for some arguments, with which they could destroy results."""
+    """Some calls need a higher role for arguments with which they could spoil results."""
     if caller().has_role(ADMIN):
         return
     if name == "write":
@@ -108,6 +134,8 @@ def check_arguments(store: Store, name: str, arguments: dict[str, Any]) -> None:
             _check_batch(store, batch)
     elif name == "replace_experiment":
         _check_replacement(store, arguments["record"])
+    elif name == "add_feedback" and arguments["feedback"].evaluation.kind != "HUMAN":
+        check_use(caller(), name, EDITOR)
 
 
 def _check_batch(store: Store, batch: Batch) -> None:

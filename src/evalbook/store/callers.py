@@ -14,7 +14,7 @@ class Caller(NamedTuple):
     role: str
 
     def has_role(self, role: str) -> bool:
-        return ROLES.index(self.role) >= ROLES.index(role)
+        return self.role in ROLES[ROLES.index(role) :]
 
 
 UNNAMED = Caller(None, ADMIN)

@@ -1,4 +1,4 @@
-"""Checks the spans that OTLP brings, makes rows of them, and decodes its JSON.
+"""Checks the spans that OTLP brings, makes rows of them, and decodes its JSON, also of logs.
 
 The specification asks for hex ids, enums as numbers and keys in camel case. Protobuf's own JSON
 has base64 and names, and may keep the keys in snake case. Tempo has older keys.
@@ -7,7 +7,7 @@ has base64 and names, and may keep the keys in snake case. Tempo has older keys.
 import base64
 import contextlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple, TypeAlias, TypeVar
 
@@ -31,11 +31,14 @@ MAX_RESOURCE_CHARACTERS = 10_000
 
 Event = TypeVar("Event")
 
-_PROJECT = "openinference.project.name"
+PROJECT_KEY = "openinference.project.name"
 _STATUSES = {1: "OK", 2: "ERROR"}
 _TRACE_ID_BYTES, _SPAN_ID_BYTES = 16, 8
 
-_GROUPS = ("resourceSpans", "resource_spans", "batches")
+_GROUPS = {
+    "traces": ("resourceSpans", "resource_spans", "batches"),
+    "logs": ("resourceLogs", "resource_logs"),
+}
 _WRAPPERS = ("trace", "result")  # Of Tempo's and Jaeger's query APIs.
 _STATUS_CODES = {"OK": 1, "ERROR": 2, "1": 1, "2": 2}
 
@@ -60,6 +63,18 @@ class SentSpan(NamedTuple):
     status_message: str
     attributes: dict[str, Json]
     events: list[tuple[str, int, dict[str, Json]]]
+
+
+class SentLog(NamedTuple):
+    """As it was decoded, with its time in nanoseconds."""
+
+    trace_id: bytes
+    span_id: bytes
+    event_name: str
+    time: int
+    body: Json
+    attributes: dict[str, Json]
+    resource: dict[str, Json]
 
 
 Sent: TypeAlias = Iterable[tuple[dict[str, Json], Iterable[SentSpan]]]
@@ -93,7 +108,7 @@ def read_spans(sent: Sent, project: str | None = None, limit: int = MAX_SPANS) -
     for resources, (attributes, spans) in enumerate(sent):
         if resources == limit:
             raise TooMany(limit, "resources")
-        name = storable(project or str(attributes.get(_PROJECT) or DEFAULT_PROJECT))
+        name = storable(project or str(attributes.get(PROJECT_KEY) or DEFAULT_PROJECT))
         kept = _shortest(stored_attributes(attributes))
         if len(kept) < len(attributes) and not received.problem:
             received.problem = (
@@ -199,38 +214,69 @@ class _Span(_Attributed):
     events: list[_Event] | None = None
 
 
+class _Log(_Attributed):
+    trace_id: str | None = None
+    span_id: str | None = None
+    event_name: str | None = None
+    time_unix_nano: _Time = None
+    observed_time_unix_nano: _Time = None
+    body: _Value | None = None
+
+
 class _Scope(_Message):
     spans: list[_Span] | None = None
+    log_records: list[_Log] | None = None
 
 
 class _Group(_Message):
     resource: _Attributed | None = None
     scope_spans: list[_Scope] | None = None
     instrumentation_library_spans: list[_Scope] | None = None
+    scope_logs: list[_Scope] | None = None
 
 
 def from_json_body(body: bytes) -> Sent:
+    return from_json(_decoded(body))
+
+
+def logs_from_json_body(body: bytes) -> Iterator[SentLog]:
+    for group in _groups(_decoded(body), "logs"):
+        resource = _mapping(group.resource.attributes if group.resource else None)
+        for log in (log for scope in group.scope_logs or () for log in scope.log_records or ()):
+            yield SentLog(
+                _id(log.trace_id),
+                _id(log.span_id),
+                log.event_name or "",
+                int(log.time_unix_nano or log.observed_time_unix_nano or 0),
+                _value(log.body),
+                _mapping(log.attributes),
+                resource,
+            )
+
+
+def _decoded(body: bytes) -> Json:
     try:
-        return from_json(decode(body.decode("utf-8-sig")))
+        return decode(body.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DataError(f"this is not valid JSON: {error}.") from None
 
 
 def from_json(request: Json) -> Sent:
-    for group in _groups(request):
+    for group in _groups(request, "traces"):
         scopes = group.scope_spans or group.instrumentation_library_spans or ()
         spans = (_span(span) for scope in scopes for span in scope.spans or ())
         yield _mapping(group.resource.attributes if group.resource else None), spans
 
 
-def _groups(request: Json) -> list[_Group]:
+def _groups(request: Json, signal: str) -> list[_Group]:
     if request == {}:
         return []
     keys = list(request) if isinstance(request, dict) else []
     if len(keys) == 1 and keys[0] in _WRAPPERS:
-        return _groups(request[keys[0]])
-    if (key := next((each for each in _GROUPS if each in keys), None)) is None:
-        raise DataError("this is not an OTLP export of traces, which has the key 'resourceSpans'.")
+        return _groups(request[keys[0]], signal)
+    if (key := next((each for each in _GROUPS[signal] if each in keys), None)) is None:
+        usual = _GROUPS[signal][0]
+        raise DataError(f"this is not an OTLP export of {signal}, which has the key {usual!r}.")
     try:
         groups = _in_camel_case(request[key]) if "_" in key else request[key]
         return msgspec.convert(groups or [], list[_Group], strict=False)

@@ -2,41 +2,56 @@
 
 import base64
 import contextlib
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from evalbook.errors import DataError
-from evalbook.tracing.otlp import MAX_VALUES, Sent, SentSpan, TooMany, few_events
+from evalbook.tracing.otlp import MAX_VALUES, Sent, SentLog, SentSpan, TooMany, few_events
 from evalbook.values import Json
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _SMALLEST_FIELD_BYTES, _LONGEST_VARINT_BYTES = 2, 10
 
+Request = TypeVar("Request", bound=Message)
+
 _Shape: TypeAlias = dict[int, "_Shape"]
 """By number, the fields of a message that are messages themselves."""
 
 
 def from_protobuf(body: bytes, limit: int = MAX_VALUES) -> Sent:
-    if len(body) > _SMALLEST_FIELD_BYTES * limit and _has_more_fields(body, limit):
-        raise TooMany(limit, "values")
-    try:
-        request = ExportTraceServiceRequest.FromString(body)
-    except DecodeError:
-        raise DataError("this is not an OTLP ExportTraceServiceRequest.") from None
-    for group in request.resource_spans:
+    for group in _parsed(ExportTraceServiceRequest, body, limit).resource_spans:
         spans = (_span(span) for scope in group.scope_spans for span in scope.spans)
         yield _mapping(group.resource.attributes), spans
 
 
-def _has_more_fields(body: bytes, limit: int) -> bool:
+def logs_from_protobuf(body: bytes) -> Iterator[SentLog]:
+    for group in _parsed(ExportLogsServiceRequest, body, MAX_VALUES).resource_logs:
+        resource = _mapping(group.resource.attributes)
+        for log in (log for scope in group.scope_logs for log in scope.log_records):
+            time = log.time_unix_nano or log.observed_time_unix_nano
+            said = _value(log.body), _mapping(log.attributes), resource
+            yield SentLog(log.trace_id, log.span_id, log.event_name, time, *said)
+
+
+def _parsed(request: type[Request], body: bytes, limit: int) -> Request:
+    if len(body) > _SMALLEST_FIELD_BYTES * limit and _has_more_fields(request, body, limit):
+        raise TooMany(limit, "values")
+    try:
+        return request.FromString(body)
+    except DecodeError:
+        raise DataError(f"this is not an OTLP {request.__name__}.") from None
+
+
+def _has_more_fields(request: type[Message], body: bytes, limit: int) -> bool:
     """Counts them without building any, since the parser has no limit. It judges all else."""
-    at, end, inner = 0, len(body), _messages_in(ExportTraceServiceRequest.DESCRIPTOR, {})
+    at, end, inner = 0, len(body), _messages_in(request.DESCRIPTOR, {})
     enclosing: list[tuple[int, _Shape]] = []
     with contextlib.suppress(IndexError, DecodeError):
         for _ in range(limit + 1):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evalbook.errors import DataError
 from evalbook.rows.results import SpanRow
 from evalbook.rows.traces import DEFAULT_PROJECT, TraceRow, attribute_hash, session_key
-from evalbook.tracing.feedback import has_events
+from evalbook.tracing.feedback import has_events, session_in
 from evalbook.tracing.messages import HIDDEN, has_content, messages_of, parsed
 from evalbook.tracing.prices import spending_of
 from evalbook.tracing.spans import KIND, in_tree_order
@@ -25,7 +25,6 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _HELPERS = ("TOOL", "RETRIEVER", "EMBEDDING", "RERANKER", "GUARDRAIL", "EVALUATOR", "PROMPT")
 _CLOCK_SLACK = 2000  # Microseconds. JavaScript rounds a span's start down to the millisecond.
 
-SESSION_KEYS = ("session.id", "gen_ai.conversation.id")
 RELEASE_KEYS = ("service.version", "release", "metadata.release", "langfuse.release")
 
 # The conventions' attributes hold content and counts, but for the few that name the system.
@@ -218,20 +217,23 @@ def _text_of(part: Json) -> str | None:
 
 def late_feedback(unordered: Sequence[SpanRow]) -> set[str | None]:
     """The ids of the spans that only bring feedback once the request is over. They are no step."""
-    if not (carriers := [span for span in unordered if span.parent_id and has_events(span)]):
+    carriers = [e for e in unordered if e.parent_id and has_events(e) and not _does_work(e)]
+    if not carriers:
         return set()
     spans = in_tree_order(unordered)
     within = _with_descendants(carriers, spans)
     if ends := [span.end_time for span in spans if span.span_id not in within]:
         return _with_descendants((each for each in carriers if each.start_time >= max(ends)), spans)
     # The rest of the trace has yet to come, or never will.
-    return _with_descendants((each for each in carriers if not _does_work(each)), spans)
+    silent = (each for each in carriers if _side("input", decode(each.attributes), []) is None)
+    return _with_descendants(silent, spans)
 
 
 def _does_work(span: SpanRow) -> bool:
     attributes = decode(span.attributes)
-    is_work = _is_step(attributes) or _side("input", attributes, []) is not None
-    return is_work and attributes.get(KIND) != "EVALUATOR"
+    kind = attributes.get(KIND)
+    is_step = kind == "AGENT" or role_in(attributes) is not None or bool(model_calls([span]))
+    return is_step and kind != "EVALUATOR"
 
 
 def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
@@ -242,8 +244,7 @@ def summarise(unordered: Iterable[SpanRow]) -> TraceRow:
     # Of the services that a request passes through, often only one names a project.
     projects = (span.project for span in spans if span.project not in (None, DEFAULT_PROJECT))
     project = next(projects, None) or DEFAULT_PROJECT
-    sessions = (each[key] for each in attributes.values() for key in SESSION_KEYS if each.get(key))
-    session_id = storable(str(next(sessions, ""))) or None
+    session_id = session_in(attributes.values())
     hashes = {each for found in attributes.values() for each in _hashes(found)}
     resources = [*map(_resource, dict.fromkeys(span.resource for span in spans if span.resource))]
     hashes.update(*(each.hashes for each in resources))

@@ -12,6 +12,7 @@ from evalbook.server.pages import (
     findings,
     labelling,
     optimization,
+    project,
     ranking,
     rounds,
     sign_in,
@@ -41,5 +42,6 @@ def install(app: FastAPI, store: SqlStore) -> None:
         labelling,
         sign_in,
         traces,
+        project,
     ):
         app.include_router(module.router)

@@ -1,4 +1,4 @@
-"""Production traces: the projects, a project's traces, a session, and one trace."""
+"""Production traces: the projects, a project's traces, a session, one trace, and their forms."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,22 +10,27 @@ from fastapi.responses import RedirectResponse
 
 from evalbook import words
 from evalbook.api.datasets import create_dataset, get_dataset
-from evalbook.api.selections import trace_rows
-from evalbook.api.traces import read_filter, read_moment, require_project
+from evalbook.api.labels import add_evaluation
+from evalbook.api.selections import Traces, trace_rows
+from evalbook.api.traces import read_filter, read_moment, require_project, score_in
 from evalbook.arguments import read_name
 from evalbook.datasets.edits import same
 from evalbook.datasets.examples import example_of
 from evalbook.datasets.shapes import DatasetShape
 from evalbook.errors import DataError, NotFoundError, UsageError
+from evalbook.records import EvaluationResult, Trace
 from evalbook.report.html.environment import url
 from evalbook.rows.datasets import DatasetRow, ExampleRow, Selection
-from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow
+from evalbook.rows.results import EvaluationRow
+from evalbook.rows.traces import ProjectOutline, TraceFilter, TraceRow, session_key
 from evalbook.server.pages.example import json_value
 from evalbook.server.pages.forms import FieldError, Submission, Submitted, about
+from evalbook.server.pages.labelling import annotator_in, annotator_of, remembering
 from evalbook.server.pages.sorting import in_order
-from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router
+from evalbook.server.pages.visits import Pager, Visit, Visiting, new_router, own_page
 from evalbook.server.pages.waterfall import waterfall
-from evalbook.store.paging import by_position, examples_by_id
+from evalbook.store.labels import scores_by_name
+from evalbook.store.paging import by_position, chunks, examples_by_id
 from evalbook.store.protocol import TraceOrder
 from evalbook.tracing.conversations import latest_messages
 from evalbook.tracing.prices import cost_of
@@ -37,6 +42,7 @@ _PER_PAGE = 50
 # To count every match of a common word would take longer than to show a page.
 _MAX_COUNTED = 1000
 _MAX_NAMES_OFFERED = 200
+_VERDICTS = {"good": 1.0, "bad": 0.0, "none": None}
 _COLUMNS: dict[str, Callable[[ProjectOutline], object]] = {
     "name": lambda each: each.name.casefold(),
     "traces": lambda each: each.traces,
@@ -85,11 +91,15 @@ def session(visit: Visiting) -> Response:
     listed, pager, has_more = _page(visit, wanted, "oldest")
     if not listed and pager.number == 1:
         raise NotFoundError(f"The project {project!r} has no session {session_id!r}.")
-    asked = [decode(row.input) for row in listed]
+    asked, key = [decode(row.input) for row in listed], session_key(project, session_id)
     return visit.show(
         "session",
         project=project,
         session_id=session_id,
+        key=key,
+        evaluations=_scores(visit, project, [key, *visit.store.turns([key]).get(key, ())]),
+        annotator=annotator_of(visit),
+        names=dataset_names(visit),
         listed=zip(listed, [*asked[:1], *map(latest_messages, asked[1:])], strict=True),
         pager=pager,
         has_more=has_more,
@@ -109,6 +119,8 @@ def trace(visit: Visiting, trace_id: str) -> Response:
         project=row.project,
         trace=row,
         waterfall=waterfall(visit, spans, costs),
+        evaluations=_scores(visit, row.project, [trace_id]),
+        annotator=annotator_of(visit),
         names=[each.name for each in datasets],
         kept=[
             (each, found) for each in datasets if (found := _stored_example(visit, each, trace_id))
@@ -120,7 +132,7 @@ def trace(visit: Visiting, trace_id: str) -> Response:
 def add_to_dataset(visit: Visiting, trace_id: str, form: Submitted) -> Response:
     """A trace that the dataset has already changes only by a new right answer."""
     client = visit.request.app.state.client
-    example = example_of(_trace(visit, trace_id).to_record([]))
+    example = example_of(Traces(client, _trace(visit, trace_id).project, [trace_id], False)[0])
     with about("dataset"):
         name = read_name(form["dataset"].strip(), "dataset")
         row = _dataset_named(visit, name)
@@ -149,6 +161,59 @@ def add_to_dataset(visit: Visiting, trace_id: str, form: Submitted) -> Response:
     return form.saved(url("traces", trace_id), said)
 
 
+@router.post("/project/sessions")
+def add_conversations(visit: Visiting, form: Submitted) -> Response:
+    """Those that the dataset has already stay as they are."""
+    client = visit.request.app.state.client
+    keys = [field.removeprefix("keep.") for field in form.typed if field.startswith("keep.")]
+    if not keys:
+        raise UsageError("Tick the conversations to add.")
+    sessions = _chosen(visit, keys, sessions=True)
+    with about("dataset"):
+        name = read_name(form["dataset"].strip(), "dataset")
+        if row := _dataset_named(visit, name):
+            dataset = get_dataset(row.id, client=client)
+            name, added = row.name, len(dataset.add_examples(sessions)) - len(dataset)
+        else:
+            added = len(create_dataset(name, sessions, client=client))
+    said = f"Added {words.count(added, 'conversation')} to {words.brief(name)}."
+    others = f" It had {len(keys) - added:,} already." if added < len(keys) else ""
+    return form.saved(own_page(form["back"]), said + others)
+
+
+@router.post("/project/labels")
+def store_label(visit: Visiting, form: Submitted) -> Response:
+    [labelled] = _chosen(visit, [form["session"] or form["trace"]], sessions=bool(form["session"]))
+    if form["verdict"] not in _VERDICTS:
+        raise FieldError("verdict", "Choose a verdict.")
+    result, said = EvaluationResult(), "Withdrew the label."
+    if (score := _VERDICTS[form["verdict"]]) is not None:
+        result = EvaluationResult(score, form["verdict"], form["note"].strip() or None)
+        said = "Saved the label."
+    annotator = annotator_in(visit, form)
+    with about("name"):
+        add_evaluation(labelled, form["name"].strip(), result, annotator=annotator)
+    return remembering(annotator, form.saved(own_page(form["back"]), said))
+
+
+def dataset_names(visit: Visit) -> list[str]:
+    return [each.name for each in visit.store.datasets()[:_MAX_NAMES_OFFERED]]
+
+
+def _chosen(visit: Visit, ids: list[str], *, sessions: bool) -> list[Trace]:
+    client, project = visit.request.app.state.client, visit.text("name") or ""
+    found = list(Traces(client, project, ids, sessions).read(spans=False))
+    if len(found) < len(ids):
+        raise NotFoundError("Some of this was deleted since the page was opened. Reload it.")
+    return found
+
+
+def _scores(visit: Visit, project: str, ids: list[str]) -> dict[str, EvaluationRow]:
+    """Those of a trace, or of a session whose turns follow it."""
+    rows = (row for chunk in chunks(ids) for row in visit.store.trace_scores(project, chunk))
+    return {name: row.evaluation for name, row in scores_by_name(rows, ids[0]).items()}
+
+
 def _dataset_named(visit: Visit, name: str) -> DatasetRow | None:
     """A slip in the case of a name makes no second dataset."""
     alike = [each for each in visit.store.datasets() if each.name.casefold() == name.casefold()]
@@ -160,19 +225,31 @@ def _dataset_named(visit: Visit, name: str) -> DatasetRow | None:
 
 
 def _read_filter(visit: Visit, project: str) -> TraceFilter:
-    attribute = visit.phrase("attribute")
-    key, has_sign, value = (attribute or "").partition("=")
-    if attribute and not has_sign:
-        message = f"attribute takes NAME=VALUE, as in user.id=7, not {attribute!r}."
-        raise FieldError("attribute", message)
-    attributes = {key.strip(): value.strip()} if attribute else None
+    attributes, scores = (
+        pair_in(visit, "attribute", "user.id=7"),
+        pair_in(visit, "score", "thumbs=0"),
+    )
     wanted = read_filter(project, None, None, visit.phrase("status"), visit.phrase("q"), attributes)
+    with about("score"):
+        scored = read_filter(
+            project, scores={name: score_in(each) for name, each in scores.items()}
+        )
     with about("since"):
         since = read_moment("since", visit.phrase("since"))
     with about("until"):
         until = read_moment("until", visit.phrase("until"))
     latency, cost = visit.number("min_latency"), visit.number("min_cost")
-    return replace(wanted, since=since, until=until, min_latency=latency, min_cost=cost)
+    return replace(
+        wanted, scores=scored.scores, since=since, until=until, min_latency=latency, min_cost=cost
+    )
+
+
+def pair_in(visit: Visit, field: str, example: str) -> dict[str, str]:
+    given = visit.phrase(field)
+    key, has_sign, value = (given or "").partition("=")
+    if given and not has_sign:
+        raise FieldError(field, f"{field} takes NAME=VALUE, as in {example}, not {given!r}.")
+    return {key.strip(): value.strip()} if given else {}
 
 
 def _page(

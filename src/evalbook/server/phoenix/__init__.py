@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from evalbook.server.phoenix import datasets, experiments, spans
+from evalbook.server.phoenix import annotations, datasets, experiments, spans
 from evalbook.server.phoenix.backend import Backend
 
 VERSION = "19.6.0"
@@ -16,7 +16,7 @@ def install(app: FastAPI) -> None:
     app.state.phoenix = Backend(app.state.receiver)
     app.add_middleware(_VersionHeader)
     app.add_api_route("/arize_phoenix_version", _version)
-    for module in (spans, experiments, datasets):
+    for module in (spans, annotations, experiments, datasets):
         app.include_router(module.router)
 
 

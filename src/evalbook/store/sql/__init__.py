@@ -8,6 +8,7 @@ from evalbook.store.sql.browsing import SqlBrowsing
 from evalbook.store.sql.cache import SqlCache
 from evalbook.store.sql.database import Database, OpenTransaction
 from evalbook.store.sql.datasets import SqlDatasets
+from evalbook.store.sql.days import SqlDays
 from evalbook.store.sql.ingestion import SpanIngestion, SqlIngestion, TraceOwner
 from evalbook.store.sql.keys import SqlKeys
 from evalbook.store.sql.scores import SqlScores
@@ -15,7 +16,7 @@ from evalbook.store.sql.scores import SqlScores
 __all__ = ["SpanIngestion", "SqlStore", "TraceOwner"]
 
 
-class SqlStore(SqlDatasets, SqlIngestion, SqlCache, SqlBrowsing, SqlKeys, SqlScores):
+class SqlStore(SqlDatasets, SqlIngestion, SqlCache, SqlBrowsing, SqlKeys, SqlScores, SqlDays):
     """`Store`, and the further queries that a server makes."""
 
     def __init__(self, database: Database) -> None:

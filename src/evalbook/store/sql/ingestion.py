@@ -50,8 +50,11 @@ class SpanIngestion:
             store.adopt_trace(trace_id, owner.key.experiment_id)
         return _spending(spans)
 
-    def receive(self, store: SqlIngestion, spans: Sequence[SpanRow]) -> None:
-        """Store spans, and bring the usage of the rows that wait for them up to date."""
+    def receive(self, store: SqlIngestion, spans: Sequence[SpanRow]) -> list[str]:
+        """Store spans, and bring the usage of the rows that wait for them up to date.
+
+        Returns why any feedback on them was left out.
+        """
         projects = {span.project or "" for span in spans}
         records = {name: store.experiment_of_project(name) for name in projects}
         traces: dict[str, dict[str, SpanRow]] = defaultdict(dict)
@@ -60,10 +63,14 @@ class SpanIngestion:
             traces[span.trace_id][span.span_id] = (
                 span._replace(experiment_id=record.id) if record else span
             )
+        problems = []
         for trace_ids in chunks(traces):
-            self._receive_traces(store, {each: traces[each] for each in trace_ids})
+            problems += self._receive_traces(store, {each: traces[each] for each in trace_ids})
+        return problems
 
-    def _receive_traces(self, store: SqlIngestion, traces: dict[str, dict[str, SpanRow]]) -> None:
+    def _receive_traces(
+        self, store: SqlIngestion, traces: dict[str, dict[str, SpanRow]]
+    ) -> list[str]:
         owners = self._remembered(store, list(traces))
         experiment_ids = {trace: owner.key.experiment_id for trace, owner in owners.items()}
         for run in store.runs_of_traces(list(traces)):
@@ -87,11 +94,11 @@ class SpanIngestion:
         ]
         store.put_spans(rows)
         whole = {each: list((earlier[each] | traces[each]).values()) for each in traces}
-        store.put_traces({each: whole[each] for each in whole if each not in experiment_ids})
         for trace_id, owner in owners.items():
             spending = _spending(whole[trace_id])
             if spending.model_calls:
                 store.set_spending(*owner, trace_id, spending)
+        return store.put_traces({each: whole[each] for each in whole if each not in experiment_ids})
 
     def _remembered(self, store: SqlIngestion, trace_ids: list[str]) -> dict[str, TraceOwner]:
         """The owners of these traces, but for those whose experiment was deleted since."""

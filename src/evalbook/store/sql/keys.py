@@ -7,7 +7,7 @@ from sqlalchemy import Select, bindparam, select
 
 from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.rows.clock import now
-from evalbook.rows.keys import ROLES, KeyRow, SessionRow
+from evalbook.rows.keys import ALL_ROLES, KeyRow, SessionRow
 from evalbook.store.sql.database import Database, upsert
 from evalbook.store.sql.tables import keys, sessions
 
@@ -82,8 +82,8 @@ def _check(name: str, role: str, digest: str) -> None:
             f"A key's name has 1 to {_MAX_NAME_LENGTH} printable characters, with no space at "
             "either end. Name the person or the program that will use it, such as ci."
         )
-    if role not in ROLES:
-        raise UsageError(f"The role {role!r} is unknown. {suggest(role, ROLES)}")
+    if role not in ALL_ROLES:
+        raise UsageError(f"The role {role!r} is unknown. {suggest(role, ALL_ROLES)}")
     if not re.fullmatch("[0-9a-f]{64}", digest):
         raise UsageError("A key is stored as its SHA-256 hash, in hexadecimal.")
 

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, exists, select
 
 from evalbook import words
-from evalbook.errors import UsageError
+from evalbook.binding.evaluator import read_kind
+from evalbook.errors import DataError, UsageError
+from evalbook.records import EvaluationResult
+from evalbook.rows.clock import DAY, now
 from evalbook.rows.results import RunKey, SpanRow
 from evalbook.rows.traces import (
     FEEDBACK,
@@ -17,6 +20,7 @@ from evalbook.rows.traces import (
     StateRow,
     TraceOutline,
     TraceRow,
+    label_row,
     session_key,
 )
 from evalbook.store.callers import caller, not_yours
@@ -39,8 +43,10 @@ from evalbook.store.sql.tables import (
     trace_sessions,
     traces,
 )
+from evalbook.tracing.feedback import read_feedback_name
 
 _ARRIVALS_PER_PAGE = 10_000
+_DAYS_WAITED = 30
 
 
 class SqlScores:
@@ -87,17 +93,20 @@ class SqlScores:
             refresh_sessions(connection, {session for _, session in homes.values()})
 
     def add_feedback(self, feedback: Feedback) -> str | None:
-        name, given = caller().name, feedback.evaluation.annotator
-        if name and given and given != name:
-            raise not_yours(name, given)
-        annotator = name or given
-        signed = feedback.evaluation._replace(annotator=annotator)
-        mine = feedback._replace(evaluation=signed, source=f"@{annotator or ''}")
+        name, given = caller().name, feedback.evaluation
+        if name and given.annotator and given.annotator != name:
+            raise not_yours(name, given.annotator)
+        person = name or given.annotator
+        annotator = person if given.kind == "HUMAN" else None
+        # Made anew, since a caller's row could claim any time, cost or evaluator.
+        result, kind = given.result or EvaluationResult(), read_kind(given.kind)
+        row = label_row(read_feedback_name(given.name), kind, result, now(), annotator)
+        mine = feedback._replace(evaluation=row, source=f"@{person or ''}")
         for problem in self.receive_feedback([mine]).values():
             raise UsageError(problem)
         return annotator
 
-    def receive_feedback(self, given: Sequence[Feedback]) -> dict[int, str]:
+    def receive_feedback(self, given: Sequence[Feedback | DataError]) -> dict[int, str]:
         """Store all that can be. Returns why the others cannot, by their place."""
         with self.database.writing(create=True) as connection:
             return put_feedback(connection, given)
@@ -128,14 +137,17 @@ def firsts(
         last = row[0]
 
 
-def put_feedback(connection: Connection, given: Sequence[Feedback]) -> dict[int, str]:
+def put_feedback(connection: Connection, given: Sequence[Feedback | DataError]) -> dict[int, str]:
+    """An error stands for an item that could not be read."""
     problems, rows = {}, {}
     for at, each in enumerate(given):
         try:
+            if isinstance(each, DataError):
+                raise each
             rows[at] = ScoreRow(
                 _target(connection, each), FEEDBACK, each.source, 0, each.evaluation
             )
-        except UsageError as error:
+        except DataError as error:
             problems[at] = str(error)
     targets = {row.target for row in rows.values()}
     homes, query = _homes(connection, targets), select(runs.c.trace_id)
@@ -163,6 +175,16 @@ def claim_feedback(connection: Connection, rows: Sequence[TraceRow], of: Iterabl
         _put_latest(connection, [row._replace(target=targets[name]) for row in waiting])
 
 
+def drop_unclaimed_feedback(connection: Connection) -> None:
+    """What has waited so long is about a trace that was never sent, or is deleted."""
+    column = trace_scores.c
+    homeless = (
+        ~exists().where(key == column.target) for key in (traces.c.trace_id, trace_sessions.c.id)
+    )
+    is_old = column.end_time < now() - _DAYS_WAITED * DAY
+    connection.execute(trace_scores.delete().where(column.version == FEEDBACK, is_old, *homeless))
+
+
 def _waiting(about: str, id: str) -> str:
     return f"span:{id}" if about == "span" else session_key("", id)
 
@@ -182,7 +204,7 @@ def _target(connection: Connection, feedback: Feedback) -> str:
         found = [session_key(project, id) for project in connection.scalars(query)]
         advice = "Name the project in the header x-project-name."
     if found[1:]:
-        raise UsageError(f"Several {about}s have the id {words.brief(repr(id))}. {advice}")
+        raise DataError(f"Several {about}s have the id {words.brief(repr(id))}. {advice}")
     return found[0] if found else _waiting(about, id)
 
 

@@ -20,6 +20,7 @@ from evalbook.rows.traces import (
     StateRow,
     TraceOutline,
     attribute_hash,
+    attribute_text,
     scorers_in,
 )
 from evalbook.store.labels import merged, scores_by_name
@@ -171,9 +172,13 @@ def _session(
         attribute_hash(key, value)
         for each in turns[:-1]
         for key, value in each.attributes.items()
-        if str(value) != str(attributes[key])
+        if value != attributes[key] and attribute_text(value) != attribute_text(attributes[key])
     }
-    releases = (storable(f"{key}={attributes[key]}") for key in RELEASE_KEYS if key in attributes)
+    releases = (
+        storable(f"{key}={attribute_text(attributes[key])}")
+        for key in RELEASE_KEYS
+        if key in attributes
+    )
     return (
         first.session,
         first.project,
@@ -214,5 +219,12 @@ def _refresh_scores(
     rows = []
     for (key, name, version), given in groups.items():
         first, score = turns[key][0], merged(given, key).evaluation.score
-        rows.append((key, name, version, first.project, first.start_time, score))
+        rows.append(
+            (key, name, version, first.project, first.start_time, score and _squarable(score))
+        )
     upsert(connection, session_scores, rows)
+
+
+def _squarable(score: float) -> float:
+    """PostgreSQL fails a whole query for one square that is too large or too small."""
+    return min(max(round(score, 100), -1e100), 1e100)

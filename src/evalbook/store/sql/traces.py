@@ -24,7 +24,7 @@ from evalbook.rows.traces import FEEDBACK, Feedback, ProjectOutline, TraceFilter
 from evalbook.store.paging import chunks
 from evalbook.store.protocol import PAGE_ROWS, TraceOrder
 from evalbook.store.sql.database import Database, read_page, upsert
-from evalbook.store.sql.scores import claim_feedback, put_feedback
+from evalbook.store.sql.scores import claim_feedback, drop_unclaimed_feedback, put_feedback
 from evalbook.store.sql.search import Search
 from evalbook.store.sql.sessions import current_versions, refresh_sessions, rows_among
 from evalbook.store.sql.tables import (
@@ -36,7 +36,7 @@ from evalbook.store.sql.tables import (
     trace_sessions,
     traces,
 )
-from evalbook.tracing.feedback import feedback_on
+from evalbook.tracing.feedback import ON_SPAN, feedback_on
 from evalbook.tracing.production import late_feedback, summarise
 
 _RUN_ORDER = (runs.c.ordinal, runs.c.repetition)
@@ -198,12 +198,17 @@ class SqlTraces:
             query = select(traces.c.trace_id).where(*conditions).limit(PAGE_ROWS)
             trace_ids = _remove(connection, connection.scalars(query).all())
             connection.execute(spans.delete().where(spans.c.trace_id.in_(trace_ids)))
+            if not trace_ids:
+                drop_unclaimed_feedback(connection)
             return len(trace_ids)
 
-    def put_traces(self, whole: Mapping[str, Sequence[SpanRow]]) -> None:
-        """Sum up at most `PAGE_ROWS` traces, given all the spans that each has so far."""
+    def put_traces(self, whole: Mapping[str, Sequence[SpanRow]]) -> list[str]:
+        """Sum up at most `PAGE_ROWS` traces, given all the spans that each has so far.
+
+        Returns why any feedback on their spans was left out.
+        """
         with self.database.writing() as connection:
-            _put_traces(connection, whole)
+            return _put_traces(connection, whole)
 
 
 def rebuild_traces(connection: Connection) -> None:
@@ -246,7 +251,7 @@ def _remove(connection: Connection, trace_ids: Collection[str]) -> list[str]:
     return [row.trace_id for row in rows]
 
 
-def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) -> None:
+def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) -> list[str]:
     taken = {id for id, each in whole.items() if any(span.experiment_id for span in each)}
     for table in (runs, evaluations):
         taken.update(
@@ -269,10 +274,12 @@ def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) 
     earlier = dict(rows_among(connection, query, traces.c.trace_id, own))
     rows = sorted(_within_sessions(connection, rows, earlier), key=lambda row: row.start_time)
     upsert(connection, traces, rows)
+    if feedback:  # Whether a span is late can change as others arrive, so it is derived anew.
+        derived = trace_scores.c.target.in_(own) & trace_scores.c.source.startswith(ON_SPAN)
+        connection.execute(trace_scores.delete().where(derived))
     claim_feedback(connection, rows, (span for each in own.values() for span in each))
     refresh_sessions(connection, dict.fromkeys([*(row.session for row in rows), *earlier.values()]))
-    if valid := [each for each in feedback if isinstance(each, Feedback)]:
-        put_feedback(connection, valid)
+    return list(put_feedback(connection, feedback).values())
 
 
 def _within_sessions(
