@@ -613,3 +613,24 @@ def test_the_example_aligns_a_judge_with_people(model, script, home):
     (home / "some.jsonl").write_text("\n".join(accepted[:30]), "utf-8")
     printed = run_example(script, "align_judge.py", "some.jsonl", "small", "writer", 100)
     assert printed.startswith("Be lenient.")
+
+
+@slow
+def test_it_improves_an_agent_in_a_conversation_whose_user_sometimes_fails(log):
+    def user(messages):
+        brief = re.search(r"\w+ number <(\d+)>", messages[-1]["content"])
+        if brief[1].endswith("7"):
+            raise ConnectionError("down")
+        return "[END]" if "reply <" in str(messages) or "No idea" in str(messages) else brief[0]
+
+    def agent(messages, prompt):
+        return answer(messages[-1]["content"], prompt)
+
+    def solved(output, expected, input):
+        return correct(output["messages"][-1]["content"], expected, input)
+
+    writer, chat = Writer(), eb.simulate(agent, model="m", llm=user, max_turns=2)
+    found = optimize(questions(60), chat, solved, llm=writer, logger=log)
+    assert (rules_in(found), found.verdict) == (RULES, "incomplete")
+    assert '"role":"assistant","content":"No idea."' in writer.questions[0]
+    assert "resume=True" in log.warnings[-1]
