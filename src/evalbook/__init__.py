@@ -14,6 +14,8 @@ else:
         # Loading waits for the first use, which keeps `import evalbook` and `--help` quick.
         if name in ("evaluators", "words"):
             return importlib.import_module(f"evalbook.{name}")
+        if name == "harness":  # In a worker, loading all the rest would pass for a task's latency.
+            return importlib.import_module("evalbook.engine.harness").harness
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("evalbook")
         if name == "__all__" or not name.startswith("_"):

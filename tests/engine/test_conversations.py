@@ -233,7 +233,7 @@ def test_the_agent_and_the_harness_each_get_the_whole_timeout(executor):
             time.sleep(input[0])
         time.sleep(input[1])
 
-    examples = [{"input": each} for each in ([1.3, 1.3], [0, 60], [60, 0])]
+    examples = [{"input": each} for each in ([1.1, 1.1], [0, 60], [60, 0])]
     found = run(examples, task, timeout=2, executor=executor, concurrency=3)
     assert [each.error for each in found.runs.values()] == [
         None,
