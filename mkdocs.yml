@@ -74,6 +74,7 @@ nav:
       - parallel.md
   - Move data in and out:
       - production.md
+      - monitoring.md
       - importing.md
       - export.md
       - phoenix.md

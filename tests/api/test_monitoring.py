@@ -3,13 +3,16 @@
 import asyncio
 import json
 import signal
+import subprocess
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from sending import NOON
+from servers import served
 from shop import good, minute, send
-from support import ModelServer, completion, wait_until
+from support import ROOT, ModelServer, completion, wait_until
 
 import evalbook as eb
 from evalbook.analysis.watching import alarms_in
@@ -292,3 +295,14 @@ def test_a_judge_that_is_down_from_the_start(judge, model):
     model.respond = working
     level = watch([judge], margin={"good": 0.1}).metrics["good"]
     assert (level.reference_n, level.n) == (30, 10)
+
+
+def test_the_example_runs_the_whole_story(home, monkeypatch):
+    with served(home / "store.db") as url:
+        monkeypatch.setenv("EVALBOOK_URL", url)
+        example = [sys.executable, ROOT / "examples/production_loop.py"]
+        printed = subprocess.run(example, check=True, capture_output=True, text=True).stdout
+        conversations = [each.input for each in eb.get_dataset("regressions")]
+    assert 'It fared worst where service.version is "1.5"; input mentions' in printed
+    assert "On thumbs, the sessions with a score" in printed and "Better: fixed beats" in printed
+    assert len(conversations) > 50 and {len(each) for each in conversations} == {3}

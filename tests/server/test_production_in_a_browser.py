@@ -1,21 +1,24 @@
-"""Production traces, from an application in another process to a verdict."""
+"""Production traces, from their pages to a verdict."""
 
+import itertools
 import json
-import runpy
-import subprocess
-import sys
 
 import httpx
 import pytest
 from browsing import browser, visiting  # noqa: F401
 from playwright.sync_api import expect
-from sending import request, said, span, trace_id, used
+from sending import request, said, span, trace_id, turn, used
 from servers import served
-from support import ROOT, completion
+from support import completion, run
 
 import evalbook as eb
+from evalbook.evaluators import llm_judge
 
-EXAMPLE = ROOT / "examples/production_loop.py"
+PRODUCTS = ["kettle", "lamp", "rug", "chair", "mirror", "clock", "vase", "desk"]
+EXCHANGES = {
+    "When do you deliver the {}?": "Delivery takes two days.",
+    "Return shipping for a {}: who pays?": "I do not know.",
+}
 PROJECT = "boutique/é <b>"
 
 
@@ -31,11 +34,13 @@ def judge(body):
     return completion(json.dumps({"explanation": "Because.", "verdict": label}))
 
 
-def test_the_whole_loop(browser, url, model):  # noqa: F811
+def test_the_whole_loop(browser, url, model, send):  # noqa: F811
     model.respond = judge
-    subprocess.run([sys.executable, EXAMPLE, "traffic"], check=True, timeout=90)
-    steps = runpy.run_path(EXAMPLE)
-    steps["review"]()
+    asked = enumerate(itertools.product(PRODUCTS, EXCHANGES), 1)
+    send(*(turn(n, thing, text.format(thing), EXCHANGES[text]) for n, (thing, text) in asked))
+    choices = {"yes": 1, "no": 0}
+    helpful = llm_judge("{input} {output}", choices=choices, model="gpt-4o-mini", name="helpful")
+    eb.import_experiment(eb.get_traces("shop"), [helpful], name="yesterday", progress=False)
     assert eb.get_experiment("yesterday").summary().metrics["helpful"].mean == 0.5
 
     with visiting(browser, url) as page:
@@ -68,12 +73,12 @@ def test_the_whole_loop(browser, url, model):  # noqa: F811
                 page.get_by_role("button", name="Add to dataset").click()
             expect(page.locator("#keep")).to_contain_text("We do.")
 
-    steps["keep"]()
-    dataset = eb.get_dataset("regressions")
+    dataset = eb.get_dataset("regressions").add_examples(eb.get_traces("shop", text="not know"))
     assert [each.output for each in dataset] == ["We do.\nÇa ne coûte rien.", *[None] * 7]
     assert eb.delete_traces("shop") == 16
-    steps["compare"]()
-    assert eb.compare("old", "fixed").metrics["helpful"].verdict == "better"
+    old = run(dataset, lambda input: "I do not know.", [helpful])
+    fixed = run(dataset, lambda input: "We do.", [helpful])
+    assert eb.compare(old, fixed).metrics["helpful"].verdict == "better"
 
 
 @pytest.fixture
