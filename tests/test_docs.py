@@ -76,7 +76,7 @@ terminal = ProcessPoolExecutor(1, FORK)
 terminal.submit(int).result()  # Forks now, before a block has imported or opened anything.
 
 def require(shown, printed):
-    varying = r"\b[\d.]+ (µs|ms|s)\b|\b[0-9a-f]{12}\b|─+"
+    varying = r"\b[\d.]+ (µs|ms|s)\b|\b[0-9a-f]{12}\b|\d{4}-\d\d-\d\d \d\d:\d\d|─+"
     wanted, got = (" ".join(re.sub(varying, "_", each).split()) for each in (shown, printed))
     same = doctest.OutputChecker().check_output(wanted, got, doctest.ELLIPSIS)
     assert same, f"The page shows:\n{shown}\nBut it prints:\n{printed}"

@@ -4,11 +4,13 @@ A break comes only where users gain, with its upgrade step in CHANGELOG.md.
 """
 
 from evalbook.analysis.agreement import Agreement
+from evalbook.analysis.audit import Audit
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
+from evalbook.analysis.history import History
 from evalbook.analysis.monitoring import Alarm, MonitoredMetric, Monitoring
 from evalbook.analysis.optimization import Optimization
 from evalbook.analysis.pairwise import Judgement, Pairwise
@@ -34,6 +36,7 @@ from evalbook.api.experiments import (
     tag_experiment,
     update_experiment,
 )
+from evalbook.api.health import audit, history
 from evalbook.api.importing import async_import_experiment, import_experiment
 from evalbook.api.labels import add_evaluation, agreement
 from evalbook.api.monitoring import async_monitor, monitor
@@ -87,6 +90,7 @@ __all__ = [
     "Agreement",
     "Alarm",
     "Attachment",
+    "Audit",
     "Candidate",
     "Change",
     "CheckFailed",
@@ -112,6 +116,7 @@ __all__ = [
     "Explanation",
     "Finding",
     "GitState",
+    "History",
     "Judgement",
     "Kind",
     "Labels",
@@ -148,6 +153,7 @@ __all__ = [
     "async_resume_experiment",
     "async_run_experiment",
     "async_sweep",
+    "audit",
     "cached",
     "check",
     "clear_cache",
@@ -167,6 +173,7 @@ __all__ = [
     "get_trace",
     "get_traces",
     "harness",
+    "history",
     "import_experiment",
     "list_datasets",
     "list_experiments",

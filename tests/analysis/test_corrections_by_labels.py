@@ -224,6 +224,26 @@ def test_labels_far_off_the_scale_clear_no_loss():
     assert "worse than the baseline" in reasons and "far outside its scores" in reasons
 
 
+@pytest.mark.parametrize("top", [5, 10])
+def test_yes_or_no_on_a_wider_scale_is_not_read_and_passes_nothing(top):
+    old, new = judged([[3, 1]] * 40 + [[1, 1]]), judged([[top, 0]] * 40 + [[1, 1]])
+    assert not failure(new, baseline=old)
+    label_pairs(old, new, 30)
+    assert eb.compare(old, new).metrics["ok"].labels is None
+    assert "they go up to 1, and its scores to" in failure(new, baseline=old)
+
+
+def test_a_rounds_labels_are_no_sample_of_one_side():
+    """Only the outputs that changed fool the judge, and a round has only those."""
+    old, new = judged([[1, 1]] * 200), judged([[1, 0]] * 40 + [[1, 1]] * 140 + [[0, 0]] * 20)
+    label_pairs(old, new, 60)
+    assert eb.agreement(new, "ok", "ok_human").corrected_mean is None
+    assert not failure(new, minimum={"ok": 0.6}) and failure(new, minimum={"ok": 0.8})
+    for each in list(new.runs.values())[40:180:4]:
+        eb.add_evaluation(each, "ok_human", each.output[1])
+    assert eb.agreement(new, "ok", "ok_human").corrected_mean == pytest.approx(0.7)
+
+
 def test_a_round_counts_when_only_one_side_needs_labels():
     old, new = judged([None] * 40 + [[1, 1]] * 60), judged([[1, 0]] * 40 + [[1, 1]] * 60)
     label_pairs(old, new, 40)

@@ -19,7 +19,17 @@ from evalbook.api.comparing import run_check
 from evalbook.report import forms, markdown
 from evalbook.report.blocks import Headline, Line, Notes, Table
 
-KINDS = ["Summary", "Comparison", "Checked", "Ranking", "Explanation", "Agreement", "Pairwise"]
+KINDS = [
+    "Summary",
+    "Comparison",
+    "Checked",
+    "Ranking",
+    "Explanation",
+    "Agreement",
+    "Pairwise",
+    "History",
+    "Audit",
+]
 KINDS += ["Optimization", "Monitoring"]
 HOSTILE = {
     "html": "<img src=x>",
@@ -59,6 +69,8 @@ def results_with(text):
         run_check(new, baseline=old, by="k", **limits),
         eb.rank([old, new], by="k"),
         new.explain(),
+        eb.history(dataset, baseline=old),
+        eb.audit(dataset),
         eb.monitor("shop", {metric: good}, reference=reference, progress=False),
         optimize(
             dataset,

@@ -14,7 +14,7 @@ from evalbook.binding.evaluator import KindLike, read_kind, read_metric_name, re
 from evalbook.errors import DataError, NotFoundError, UsageError
 from evalbook.records import EvaluationResult, EvaluationRun, Run, Trace
 from evalbook.rows.clock import now
-from evalbook.rows.results import Batch, EvaluationRow
+from evalbook.rows.results import IN_A_PAIR, Batch, EvaluationRow
 from evalbook.rows.traces import Feedback, evaluation_on, id_of, label_row
 from evalbook.store.callers import not_yours
 from evalbook.store.protocol import Store
@@ -67,6 +67,8 @@ def add_evaluation(
         )
     annotator = _signature(store, annotator, kind)
     _require_free_name(store, found.experiment_id, name, kind)
+    if hasattr(run, IN_A_PAIR) and (label.score is not None or label.label):
+        label = replace(label, metadata={**(label.metadata or {}), IN_A_PAIR: True})
     row = label_row(name, kind, label, now(), annotator)._replace(**found.key._asdict())
     store.write([Batch(found.experiment_id, evaluations=[row])])
     _established.setdefault(store, set()).add((found.experiment_id, name, kind))

@@ -21,6 +21,7 @@ _COMMANDS = {
     "compare": ("comparing", "Say whether a candidate is better or worse than a baseline."),
     "rank": ("comparing", "Say which of several experiments could be the best."),
     "check": ("comparing", "Exit with 1 unless an experiment meets its limits."),
+    "history": ("diagnosing", "Find a slow slide in the experiments of one name."),
     "failures": ("diagnosing", "List the worst runs or the regressions, with reasons."),
     "trace": ("traces", "Print a run's trace."),
     "datasets": ("datasets", "Import and manage datasets."),

@@ -48,6 +48,20 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+part_options = options(
+    click.option("--version", help="A version of the stored dataset. [default: the current one]"),
+    click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
+    click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N, at random."),
+    click.option("--seed", type=int, help="Of the sample. [default: 0]"),
+)
+
+
+def seed_for(sample: int | None, seed: int | None) -> int:
+    if seed is not None and sample is None:
+        raise UsageError("--seed applies only with --sample.")
+    return seed or 0
+
+
 def assignments(given: Iterable[str]) -> dict[str, str]:
     """Of options such as `--param NAME=VALUE`."""
     found: dict[str, str] = {}

@@ -21,13 +21,18 @@ from evalbook.api.datasets import (
 )
 from evalbook.api.experiments import list_experiments
 from evalbook.cli.common import (
+    Output,
     client_option,
     confirm,
+    emit,
     force_option,
     json_option,
     options,
+    output_options,
+    part_options,
     refuse_tagged,
     say,
+    seed_for,
     show,
     show_json,
     yes_option,
@@ -35,19 +40,12 @@ from evalbook.cli.common import (
 from evalbook.cli.reading import ImportsFile, flags_of, given
 from evalbook.datasets.examples import Announce
 from evalbook.datasets.roles import Layout
-from evalbook.errors import UsageError
 from evalbook.files.options import SourceOptions
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
 
 _source_options = flags_of(SourceOptions, "COLUMN...")
-_part_options = options(
-    click.option("--version", help="[default: the current one]"),
-    click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
-    click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N, at random."),
-    click.option("--seed", type=int, help="Of the sample. [default: 0]"),
-    client_option,
-)
+_part_options = options(part_options, client_option)
 
 
 @click.group()
@@ -229,6 +227,19 @@ def _read(
         say("The task will see every input column: to keep an answer from it, pass --output.")
 
 
+@datasets.command("audit")
+@click.argument("dataset")
+@click.argument("experiments", nargs=-1)
+@click.option("--metric", metavar="NAME", help="[default: the one that most experiments have]")
+@client_option
+@output_options
+def audit_(dataset: str, experiments: tuple[str, ...], output: Output, **options: Any) -> None:
+    """Find wrong answers and duplicates, from all experiments on DATASET or from those named."""
+    from evalbook.api.health import audit  # The other commands need no statistics.
+
+    emit(audit(dataset, experiments or None, **options), output)
+
+
 def _part(
     dataset: str,
     version: str | None,
@@ -237,10 +248,9 @@ def _part(
     seed: int | None,
     client: str | None,
 ) -> Dataset:
-    if seed is not None and sample is None:
-        raise UsageError("--seed applies only with --sample.")
+    seed = seed_for(sample, seed)
     found = get_dataset(dataset, version=version, splits=splits or None, client=client)
-    return found.sample(sample, seed or 0) if sample else found
+    return found.sample(sample, seed) if sample else found
 
 
 def _headline(dataset: Dataset) -> str:

@@ -1,14 +1,25 @@
-"""`evalbook failures`, and `guide`, which tells a coding agent how to act on them."""
+"""`evalbook failures` and `history`, and `guide`, which tells a coding agent how to act on them."""
 
 from importlib import resources
+from typing import Any
 
 import click
 
 from evalbook.analysis.failures import Failure, failing_metric, worst_runs
 from evalbook.analysis.results import load_results
+from evalbook.api import health
 from evalbook.api.comparing import compare
 from evalbook.api.finding import file_reader, resolve
-from evalbook.cli.common import client_option, json_option, say, show, show_json
+from evalbook.cli.common import (
+    Output,
+    client_option,
+    emit,
+    json_option,
+    output_options,
+    say,
+    show,
+    show_json,
+)
 from evalbook.errors import UsageError
 from evalbook.evaluators.summaries import subject_for
 from evalbook.report import failures as listing
@@ -53,6 +64,23 @@ def failures(
         show_json([each.to_dict() for each in found])
     else:
         show(render(listing.view(found, total, noun, metric)))
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--name", help="Of the experiments to follow. [default: the newest one's]")
+@click.option("--branch", help="Only those that ran on this git branch.")
+@click.option("--baseline", metavar="EXPERIMENT", help="[default: @production, or the first]")
+@click.option("--metric", "metrics", multiple=True, metavar="NAME", help="May repeat.")
+@click.option("--alpha", default=0.05, show_default=True, help="For all points together.")
+@client_option
+@output_options
+def history(dataset: str, metrics: tuple[str, ...], output: Output, **options: Any) -> None:
+    """Hold each experiment of one name against one baseline. Exit with 1 if the newest is worse."""
+    found = health.history(dataset, metrics=metrics or None, **options)
+    emit(found, output)
+    if found.worse_since:
+        raise click.exceptions.Exit(1)
 
 
 @click.command()

@@ -115,6 +115,7 @@ def _listing(shown: list[_Listed]) -> Table:
     found = [each.experiment for each in shown]
     names = list(dict.fromkeys(name for each in found for name in each.params))[:_MAX_COLUMNS]
     authors = ["by"] if any(each.created_by for each in found) else []
+    commits = {each.id: each.git.commit[:7] for each in found if each.git and each.git.commit}
     rows = [
         (
             each.id,
@@ -122,6 +123,7 @@ def _listing(shown: list[_Listed]) -> Table:
             each.status,
             f"{runs:,}",
             f"{each.created_at:%F %R}",
+            *([commits.get(each.id, "")] if commits else []),
             *([each.created_by or ""] if authors else []),
             *(words.brief(each.params.get(name, ""), 24) for name in names),
             ", ".join(f"{words.brief(name, 30)} {words.number(scores[name])}" for name in scores),
@@ -129,7 +131,15 @@ def _listing(shown: list[_Listed]) -> Table:
         )
         for each, runs, scores, usage in shown
     ]
-    headings = "id", "name", "status", ">runs", "created (UTC)", *authors
+    headings = (
+        "id",
+        "name",
+        "status",
+        ">runs",
+        "created (UTC)",
+        *["commit"][: len(commits)],
+        *authors,
+    )
     return table((*headings, *(f" {words.name(name)}" for name in names), "scores", ">cost"), rows)
 
 

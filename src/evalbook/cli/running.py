@@ -11,6 +11,7 @@ import click
 from evalbook.analysis.summary import Summary
 from evalbook.api.finding import resolve
 from evalbook.api.launch import Outcome
+from evalbook.api.planning import Sampled
 from evalbook.api.running import launch_resume, launch_run, launch_scoring
 from evalbook.cli.common import (
     client_option,
@@ -18,6 +19,8 @@ from evalbook.cli.common import (
     json_option,
     options,
     param_option,
+    part_options,
+    seed_for,
     show,
     show_json,
 )
@@ -82,8 +85,7 @@ engine_options = options(run_options, json_option)
 new_run_options = options(
     click.argument("task", metavar="FILE.py:TASK"),
     click.option("--dataset", required=True, metavar="NAME_OR_FILE", help="What to run on."),
-    click.option("--version", help="A version of the stored dataset. [default: the current one]"),
-    click.option("--split", "splits", multiple=True, help="Only this split. May repeat."),
+    part_options,
     evaluator_option,
     param_option("A keyword argument for the task, or @FILE for its text. May repeat.", as_param),
     click.option("--description", "--experiment-description", "experiment_description"),
@@ -167,12 +169,16 @@ def call_new_run(
     dataset: str,
     version: str | None,
     splits: tuple[str, ...],
+    sample: int | None,
+    seed: int | None,
     dry_run: int | None,
     **arguments: Any,
 ) -> Returned:
     part = {"dataset_name": dataset, "version_id": version, "splits": splits or None}
     arguments["dry_run"] = False if dry_run is None else dry_run
-    return call(function, part if version or splits else dataset, **arguments)
+    seed = seed_for(sample, seed)
+    source = part if version or splits else dataset
+    return call(function, Sampled(source, sample, seed) if sample else source, **arguments)
 
 
 def call(function: Callable[..., Returned], subject: object, **arguments: Any) -> Returned:

@@ -26,6 +26,8 @@ ROUTES: dict[str, str | None] = {
     "GET /datasets/{reference}/examples": VIEWER,
     "POST /datasets/{reference}/examples": EDITOR,
     "GET /datasets/{reference}/versions": VIEWER,
+    "GET /datasets/{reference}/audit": VIEWER,
+    "POST /datasets/{reference}/audit": EDITOR,
     "GET /experiments/{reference}": VIEWER,
     "GET /experiments/{reference}/runs": VIEWER,
     "GET /experiments/{reference}/labels": VIEWER,

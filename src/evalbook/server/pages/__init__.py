@@ -5,6 +5,7 @@ from fastapi import FastAPI
 from evalbook.server.pages import (
     assets,
     attachments,
+    audit,
     compare,
     datasets,
     example,
@@ -31,6 +32,7 @@ def install(app: FastAPI, store: SqlStore) -> None:
     for module in (
         assets,
         attachments,
+        audit,
         datasets,
         example,
         experiments,

@@ -8,12 +8,17 @@ from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache, cached
 
+from evalbook.analysis.audit import Audit
 from evalbook.analysis.comparison import Comparison
 from evalbook.analysis.explanation import Depth, Explanation, explain
+from evalbook.analysis.history import History
 from evalbook.analysis.labelling import Sample, sample_for
 from evalbook.analysis.results import Results, default_metrics, load_results
 from evalbook.analysis.summary import Summary, summarise
+from evalbook.api.client import Client
 from evalbook.api.comparing import compare_loaded
+from evalbook.api.datasets import get_dataset
+from evalbook.api.health import audit, history
 from evalbook.evaluators.summaries import subject_for
 from evalbook.rows.datasets import Selection, hash_text
 from evalbook.rows.experiments import ExperimentRecord
@@ -44,6 +49,8 @@ class AnalysisCache:
         self.verdicts = _keeping(4, self.results, _key_without_labels)
         """Results that outlast people's labels, so that their own grids may be out of date."""
         self.sample = _keeping(8, self._sample, _key_without_labels)
+        self.history = _keeping(4, self._history)
+        self.audit = _keeping(2, self._audit)
         self._keys_of = _keeping(200, self._slicing_keys)
 
     def slicing_keys(self, record: ExperimentRecord) -> list[str]:
@@ -93,6 +100,30 @@ class AnalysisCache:
             return explain(subject_for(self.results(record), metric), depth)
         subject = self.comparison(baseline, record, None, summary)._subject(metric)
         return explain(subject, depth) if subject else None
+
+    def _history(
+        self,
+        client: Client,
+        dataset_id: str,
+        name: str,
+        branch: str | None,
+        /,
+        *_: ExperimentRecord,
+    ) -> History:
+        """The records that it reads are given only as the key."""
+        return history(dataset_id, name=name, branch=branch, client=client)
+
+    def _audit(
+        self,
+        client: Client,
+        dataset_id: str,
+        version: str,
+        metric: str | None,
+        /,
+        *_: ExperimentRecord,
+    ) -> Audit:
+        dataset = get_dataset(dataset_id, version=version, client=client)
+        return audit(dataset, metric=metric, client=client)
 
     def _slicing_keys(self, dataset_id: str, version_id: str) -> list[str]:
         outlines = self._store.outlines(Selection(dataset_id, version_id), 0)

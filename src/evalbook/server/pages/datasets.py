@@ -7,39 +7,32 @@ from typing import Any, NamedTuple
 
 from fastapi import Response
 
-from evalbook.analysis.summary import Metric, Summary
+from evalbook.analysis.summary import Summary
 from evalbook.api.datasets import dataset_row, find_version
 from evalbook.datasets.curation import diff
 from evalbook.records import Example, Usage
-from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.report.html.values import Shown
 from evalbook.rows.datasets import DatasetRow, HistoryRow, Selection, VersionRow
 from evalbook.rows.experiments import ExperimentRecord, without_parts
 from evalbook.server.pages.example import changes_between, show_example
+from evalbook.server.pages.history import history_section
 from evalbook.server.pages.sorting import in_order
 from evalbook.server.pages.visits import Visit, Visiting, new_router
 from evalbook.store.paging import by_position, examples_by_id
 
 _EXPERIMENTS_PER_PAGE = 30
 _EXAMPLES_PER_PAGE = 50
-_MAX_CHARTS = 12
+_MAX_METRICS = 3
 _MAX_PARAMETERS = 4
 
 router = new_router()
 
 
-class Point(NamedTuple):
+class Row(NamedTuple):
     record: ExperimentRecord
-    metric: Metric
-    across: float
-    mark: Mark
-
-
-class History(NamedTuple):
-    """One metric's means, oldest first."""
-
-    points: list[Point]
-    ticks: list[Tick]
+    summary: Summary
+    variants: int
+    """If it stands for a whole sweep, how many that has. Otherwise 0."""
 
 
 class Edit(NamedTuple):
@@ -71,30 +64,38 @@ def datasets(visit: Visiting) -> Response:
 def experiments(visit: Visiting, reference: str) -> Response:
     dataset = dataset_row(visit.request.app.state.client, reference)
     records = without_parts(visit.store.experiments(dataset_id=dataset.id))
-    pager = visit.pager(_EXPERIMENTS_PER_PAGE).of(len(records))
-    page = in_order(visit, records, _experiment_columns(visit))[pager.start :][: pager.size]
-    listed = [(each, visit.cache.summary(each, None)) for each in page]
-    timeline = sorted(listed, key=lambda each: each[0].created_at)
-    visit.watched = [record for record, _ in timeline[::-1]]
-    names = Counter(
-        name
-        for _, summary in timeline[::-1]
-        for name, metric in summary.metrics.items()
+    phrase = visit.phrase("q")
+    matching = [each for each in records if _matches(each, phrase or "")]
+    ordered = in_order(visit, matching, _experiment_columns(visit))
+    # Somebody who filters, or sorts by a figure, wants to see the variants.
+    is_folded = not phrase and (visit.text("sort") or "started").endswith("started")
+    rows = _folded(ordered) if is_folded else [(each, 0) for each in ordered]
+    pager = visit.pager(_EXPERIMENTS_PER_PAGE).of(len(rows))
+    listed = [
+        Row(record, visit.cache.summary(record, None), variants)
+        for record, variants in rows[pager.start :][: pager.size]
+    ]
+    visit.watched = sorted((each.record for each in listed), key=lambda each: -each.created_at)
+    single = [each for each in listed if not each.variants]
+    metrics = [
+        (name, metric.direction)
+        for each in single
+        for name, metric in each.summary.metrics.items()
         if metric.mean is not None
-    )
-    histories = {name: _history(timeline, name) for name, _ in names.most_common(_MAX_CHARTS)}
-    params = Counter(name for record in visit.watched for name in record.params)
+    ]
+    names = Counter(name for name, _ in metrics).most_common(_MAX_METRICS)
+    params = Counter(name for each in single for name in each.record.params)
     shown = {
+        "directions": {name: dict(metrics)[name] for name, _ in names},
         "params": {
-            name: [each.params[name] for each in visit.watched if name in each.params]
+            name: [each.record.params[name] for each in single if name in each.record.params]
             for name, _ in params.most_common(_MAX_PARAMETERS)
         },
-        "sweeps": {each.sweep.id: each.sweep.name for each in visit.watched if each.sweep},
-        "costs": [_cost(summary) for _, summary in listed],
-        "timeline": [record for record, _ in timeline],
-        "histories": histories,
+        "sweeps": {e.record.sweep.id: e.record.sweep.name for e in single if e.record.sweep},
+        "costs": [0 if each.variants else _cost(each.summary) for each in listed],
         "tag_history": visit.store.tag_history(dataset.id),
     }
+    shown |= history_section(visit, dataset, records)
     return _show(visit, "dataset", dataset, records=records, listed=listed, pager=pager, **shown)
 
 
@@ -166,18 +167,24 @@ def _show(visit: Visit, template: str, dataset: DatasetRow, **context: Any) -> R
     return visit.show(template, dataset=dataset, versions=known, **context)
 
 
-def _history(listed: list[tuple[ExperimentRecord, Summary]], name: str) -> History:
-    metrics = {
-        at: each.metrics[name] for at, (_, each) in enumerate(listed) if name in each.metrics
-    }
-    ends = [end for each in metrics.values() for end in extent(each.mean, each.interval)]
-    scale = Scale.covering(ends)
-    points = [
-        Point(listed[at][0], metric, round(100 * (at + 0.5) / len(listed), 2), mark)
-        for at, metric in metrics.items()
-        if (mark := scale.mark(metric.mean, metric.interval))
-    ]
-    return History(points, scale.ticks())
+def _matches(record: ExperimentRecord, phrase: str) -> bool:
+    git, tags = record.git or {}, (f"@{tag}" for tag in record.tags)
+    params = (f"{name}={value}" for name, value in record.params.items())
+    facts = record.id, record.name, git.get("commit"), git.get("branch"), *tags, *params
+    text = " ".join(filter(None, (*facts, record.sweep and record.sweep.id))).casefold()
+    return all(word in text for word in phrase.casefold().split())
+
+
+def _folded(records: list[ExperimentRecord]) -> list[tuple[ExperimentRecord, int]]:
+    """Each sweep as its first variant, with their number. One that holds a tag is listed too."""
+    sizes = Counter(each.sweep.id for each in records if each.sweep)
+    rows = []
+    for each in records:
+        if each.sweep and (size := sizes.pop(each.sweep.id, 0)):
+            rows.append((each, size))
+        if each.tags or not each.sweep:
+            rows.append((each, 0))
+    return rows
 
 
 def _edits(
