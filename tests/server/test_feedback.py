@@ -156,6 +156,7 @@ def test_opentelemetrys_exporters_send_the_event_on_a_span_and_as_a_log(url, key
         (7, "is an object"),
         (thumbs(1), "trace_id takes 32 hex digits"),
         (thumbs("high", trace_id=trace_id(1)), "score"),
+        (thumbs(10**400, trace_id=trace_id(1)), "too large"),
         (thumbs(None, trace_id=trace_id(1)), "no score, no label and no explanation"),
         (thumbs(1, trace_id=trace_id(1), name="x" * 201), "1 to 200 characters"),
         (thumbs(1, trace_id=trace_id(1), name="task_cost"), "built-in"),

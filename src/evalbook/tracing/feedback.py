@@ -22,10 +22,11 @@ _FIELDS = {"score": "score.value", "label": "score.label", "explanation": "expla
 def read_feedback(name: object, kind: str, result: Mapping[str, Json], time: int) -> EvaluationRow:
     """`result` has an `EvaluationResult`'s fields. Raises `DataError` if it cannot be stored."""
     try:
-        name = read_feedback_name(name)
+        name, [read] = read_feedback_name(name), read_results(dict(result), None)
     except UsageError as error:
         raise DataError(str(error)) from None
-    [read] = read_results(dict(result), None)
+    except OverflowError:
+        raise DataError("The score is too large for a floating-point number.") from None
     row = label_row(name, kind, read.to_record(), time)
     if not row.has_answer and not row.explanation:
         raise DataError(f"{name!r} has no score, no label and no explanation.")
