@@ -60,7 +60,7 @@ def notes(found: Audit) -> Iterator[str]:
         )
     if flaky := found.flaky:
         listed = words.first_few(map(words.name, flaky))
-        yield f"A system disagrees with itself on {words.count(len(flaky), 'example')}: {listed}."
+        yield f"A system disagrees with itself on {words.count(len(flaky), 'example')} ({listed})."
     if not (found.sensitivity and (metric := found.metric)):
         yield "How large a change it can find is known once two experiments differ on it."
         return
