@@ -168,10 +168,13 @@ def _show(visit: Visit, template: str, dataset: DatasetRow, **context: Any) -> R
 
 
 def _matches(record: ExperimentRecord, phrase: str) -> bool:
-    git, tags = record.git or {}, (f"@{tag}" for tag in record.tags)
-    params = (f"{name}={value}" for name, value in record.params.items())
-    facts = record.id, record.name, git.get("commit"), git.get("branch"), *tags, *params
-    text = " ".join(filter(None, (*facts, record.sweep and record.sweep.id))).casefold()
+    facts = [record.id, record.name, *(f"@{tag}" for tag in record.tags)]
+    facts += (f"{name}={value}" for name, value in record.params.items())
+    if record.git:
+        facts += filter(None, (record.git.commit, record.git.branch))
+    if record.sweep:
+        facts.append(record.sweep.id)
+    text = " ".join(facts).casefold()
     return all(word in text for word in phrase.casefold().split())
 
 
