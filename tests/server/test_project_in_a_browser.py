@@ -138,6 +138,8 @@ def test_the_page_reads_the_same_of_postgresql(postgres, monkeypatch, request): 
             assert said in page
         for by in ("solved", "task_succeeded", "task_latency", "task_cost"):
             assert "1–25 of 1" in httpx.get(f"{url}/project/sessions?name=shop&by={by}").text
+        failures = httpx.get(f"{url}/project/sessions?name=shop&by=task_succeeded").text
+        assert failures.count("Timeout") == 8
         assert "20 traces" in httpx.get(f"{url}/traces?project=shop&score=thumbs=false").text
 
 

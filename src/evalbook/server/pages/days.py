@@ -60,7 +60,6 @@ def traffic_chart(calendar: Calendar, sums: Sequence[Sums]) -> Chart:
 
 def metric_chart(calendar: Calendar, metric: str, sums: Sequence[Sums], among: int) -> Chart | None:
     """`None` if no session has a value. `among` is how many sessions there are."""
-    sums = list(map(_opposite, sums)) if metric == SUCCEEDED else sums
     if not (known := [each for each in sums if each.sessions]):
         return None
     if metric in (LATENCY, COST) and not any(each.highest for each in known):
@@ -90,12 +89,6 @@ def metric_chart(calendar: Calendar, metric: str, sums: Sequence[Sums], among: i
     return Chart(
         metric, title, overall, days, scale.ticks(spell if metric in _BUILT_IN else _plain)
     )
-
-
-def _opposite(shares: Sums) -> Sums:
-    """Of 1 minus each value."""
-    count, total, squares, lowest, highest = shares
-    return Sums(count, max(0, count - total), count - 2 * total + squares, 1 - highest, 1 - lowest)
 
 
 def _interval(sums: Sums, lowest: float, *, is_share: bool) -> Interval | None:

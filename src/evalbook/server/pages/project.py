@@ -7,7 +7,7 @@ from datetime import date
 from fastapi import Response
 
 from evalbook.analysis.explanation import EXAMPLES_SHOWN
-from evalbook.analysis.results import COST, LATENCY, SUCCEEDED
+from evalbook.analysis.results import SUCCEEDED
 from evalbook.analysis.watching import alarms_in
 from evalbook.api.comparing import compare
 from evalbook.api.selections import Traces
@@ -166,4 +166,4 @@ def _is_maximised(visit: Visit, project: str, metric: str) -> bool:
     for each in scorers_in(visit.store.states(project)).values():
         if metric in each.names:
             return each.versions[each.current].direction == "maximize"
-    return metric not in (LATENCY, COST)
+    return metric not in BUILT_IN_METRICS

@@ -14,12 +14,15 @@ from evalbook.store.sql.sessions import current_versions
 from evalbook.store.sql.tables import session_scores, trace_sessions
 
 _SESSION = trace_sessions.c
-_SUCCEEDED = 1 - cast(_SESSION.failed, Double) / cast(_SESSION.traces, Double)
-_BUILT_IN = dict(zip(BUILT_IN_METRICS, (_SUCCEEDED, _SESSION.latency, _SESSION.cost), strict=True))
+_FAILED = cast(_SESSION.failed, Double).op("/", return_type=Double)(_SESSION.traces)
+_BUILT_IN = dict(zip(BUILT_IN_METRICS, (_FAILED, _SESSION.latency, _SESSION.cost), strict=True))
 
 
 class SqlDays:
-    """A metric is a score's name or a built-in one. Each session has one value of it, or none."""
+    """A metric is a score's name or a built-in one. Each session has one value of it, or none.
+
+    For `task_succeeded` it is the opposite, which people watch: the share of requests that failed.
+    """
 
     database: Database
 
