@@ -1,6 +1,6 @@
 """Simulates how often verdicts and alarms on live traffic are false, and how soon a fall is seen.
 
-    python benchmarks/live.py [verdicts] [findings] [alarms] [--trials 1000]
+    python benchmarks/live.py [tests] [verdicts] [findings] [alarms] [--trials 1000]
 
 A session has one to five turns, whose scores are correlated, and 1% of the requests fail. Sessions
 are drawn in memory, and go through the code that `compare` and `monitor` use.
@@ -18,21 +18,32 @@ from evalbook.analysis.unpaired import compare_traffic
 from evalbook.analysis.watching import MonitorState
 from evalbook.rows.experiments import Code, EvaluatorRecord
 from evalbook.rows.traces import Score, TraceOutline
+from evalbook.stats.unpaired import Sample, unpaired_test
 
 EVALUATORS = {"good": EvaluatorRecord(Code("good"))}
 FAILING = 0.01
 SIZES = [(50, 50), (500, 500), (5000, 5000), (50, 5000), (5000, 50), (200, 2000)]
+DESIGNS = [
+    *((sizes, 0.8, {}, None) for sizes in SIZES),
+    ((50, 5000), 0.97, {}, None),
+    ((5000, 50), 0.97, {"most_turns": 1}, None),
+    *((sizes, 0.8, {"topics": 5}, "topic") for sizes in ((500, 500), (2000, 50))),
+]
 BLANK = TraceOutline("", "", "shop", None, 0, 0, 1, 0, 1, 1.0, 0, 0, 0, 0.0, None, 0, {}, {})
 NUMBERS = itertools.count(1)
 
 
-def sessions(rng, count, rate, *, most_turns=5, topics=0, weak_topic_rate=None):
-    """Each has a chance of its own, around `rate`, that a turn is good."""
+def drawn(rng, count, rate, *, most_turns=5, topics=0, weak_topic_rate=None):
+    """Each session has a chance of its own, around `rate`, that a turn is good."""
     turns, topic = rng.integers(1, most_turns + 1, count), rng.integers(max(1, topics), size=count)
     rates = np.where((topic == 0) & (weak_topic_rate is not None), weak_topic_rate or 0, rate)
     failed = rng.binomial(turns, FAILING)
     good = rng.binomial(turns - failed, rng.beta(2 * rates, 2 * (1 - rates)))
-    for size, lost, passed, kind in np.transpose([turns, failed, good, topic]).tolist():
+    return turns, failed, good, topic
+
+
+def sessions(*arguments, **options):
+    for size, lost, passed, kind in np.transpose(drawn(*arguments, **options)).tolist():
         key = str(number := next(NUMBERS))
         score = Score("good", "1", "CODE", passed / max(1, size - lost), None, False, 1)
         yield BLANK._replace(
@@ -44,7 +55,7 @@ def sessions(rng, count, rate, *, most_turns=5, topics=0, weak_topic_rate=None):
             span_count=size,
             failed=lost,
             error="Timeout" if lost == size else None,
-            attributes={"topic": kind} if topics else {},
+            attributes={"topic": kind},
             scores={} if lost == size else {"good": score},
         )
 
@@ -58,12 +69,23 @@ def share(outcomes):
     return f"{sum(outcomes) / len(outcomes):.1%} of {len(outcomes):,}"
 
 
+def tests(trials):
+    """The test of one metric alone, which is quicker, and has all of alpha to itself."""
+    for seed, (sizes, rate, options, _) in enumerate(DESIGNS):
+        rng, found = np.random.default_rng(seed), []
+        while len(found) < trials:
+            sides = [drawn(rng, size, rate, **options) for size in sizes]
+            old, new = (Sample(good / n, topic, np.arange(n.size)) for n, _, good, topic in sides)
+            if {*old.strata.tolist()} == {*new.strata.tolist()}:
+                found.append(unpaired_test(old, new, 0.05, 0.05))
+        false = share(each.p_value <= 0.05 for each in found)
+        missed = share(not each.interval[0] <= 0 <= each.interval[1] for each in found)
+        print(f"{sizes} at {rate} {options or ''}: significant {false}, intervals miss {missed}")
+
+
 def verdicts(trials):
     """Between equal releases."""
-    designs = [(sizes, 0.8, {}, None) for sizes in SIZES]
-    designs += [((50, 5000), 0.97, {}, None), ((5000, 50), 0.97, {"most_turns": 1}, None)]
-    designs += [(sizes, 0.8, {"topics": 5}, "topic") for sizes in ((500, 500), (2000, 50))]
-    for seed, (sizes, rate, options, by) in enumerate(designs):
+    for seed, (sizes, rate, options, by) in enumerate(DESIGNS):
         rng, false, missed = np.random.default_rng(seed), [], []
         for _ in range(trials // 2 if max(sizes) > 2000 else trials):
             found = compare_traffic(*(traffic(rng, n, rate, **options) for n in sizes), by=by)
@@ -136,7 +158,7 @@ def alarms(trials):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (verdicts, findings, alarms)}
+    parts = {part.__name__: part for part in (tests, verdicts, findings, alarms)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--trials", type=int, default=1000)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import httpx
 import msgspec
 
 from evalbook import words
@@ -41,6 +40,8 @@ class _Outbox:
 
 
 def require_webhook(url: str) -> None:
+    import httpx  # It is slow to load, and most passes post nothing.
+
     try:
         is_valid = httpx.URL(url).scheme in ("http", "https") and bool(httpx.URL(url).host)
     except httpx.InvalidURL:
@@ -97,6 +98,8 @@ def _inert(line: str) -> str:
 
 
 def _post(url: str, body: Json) -> None:
+    import httpx
+
     try:
         headers = {"content-type": "application/json"}
         reply = httpx.post(url, content=encode(body), headers=headers, timeout=_TIMEOUT_SECONDS)
