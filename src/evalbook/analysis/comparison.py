@@ -329,7 +329,8 @@ def judge_whole(
     """The evaluators' verdicts alone, for those who need hundreds."""
     pairs = _pairs_run(baseline, candidate, pairing, None)
     scores = _paired_scores(baseline, candidate, pairing, pairs, metrics)
-    return scores, _Judge(scores, {}, pairing, alpha, None).all(pairs, {})[None]
+    judging = _Judge(scores, {}, pairing, alpha, None, bounds_losses=False)
+    return scores, judging.all(pairs, {})[None]
 
 
 def _paired_scores(
@@ -348,6 +349,8 @@ class _Judge:
     pairing: Pairing
     alpha: float
     rule: StopRule | None
+    bounds_losses: bool = True
+    """Only a margin needs that."""
 
     def all(self, pairs: Indices, slices: _Parts) -> dict[SliceName | None, dict[str, Difference]]:
         """The metrics are one family and the slices another, of which only losses count.
@@ -402,7 +405,7 @@ class _Judge:
         if name not in scores:
             return self.summaries[name].measure(pairs, self.alpha, None if self.rule else least)
         measured = measure(scores[name], pairs, self._test(name))
-        if not is_whole:
+        if not (is_whole and self.bounds_losses):
             return measured
         loss = possible_loss(scores[name], pairs, self.pairing.clusters_at(pairs), self.alpha)
         return with_possible_loss(measured, loss)

@@ -15,6 +15,7 @@ from evalbook.errors import NotFoundError, UsageError, suggest
 from evalbook.evaluators.readings import answer_read
 from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import ExperimentRecord, without_parts
+from evalbook.store.locations import held_open
 
 
 def history(
@@ -60,15 +61,16 @@ def history(
         raise UsageError(f"The baseline {reference.record.name!r} is unfinished. Resume it first.")
     results = load_results(*reference.stored)
     require_metrics("metrics", names or (), results)
-    return follow(
-        results,
-        (load_results(store, each) for each in series),
-        [described(Experiment, client, each) for each in series],
-        described(Experiment, reference.client, reference.record),
-        names or default_metrics(results),
-        float(alpha),
-        branch,
-    )
+    with held_open(store):
+        return follow(
+            results,
+            (load_results(store, each) for each in series),
+            [described(Experiment, client, each) for each in series],
+            described(Experiment, reference.client, reference.record),
+            names or default_metrics(results),
+            float(alpha),
+            branch,
+        )
 
 
 def finished_among(records: list[ExperimentRecord]) -> list[ExperimentRecord]:
@@ -125,4 +127,5 @@ def audit(
         listed = [experiments] if is_lone else experiments
         chosen = resolve(*listed, client=client, read_file=file_reader([metric]))
     stored = [each.stored for each in chosen]
-    return audit_dataset(store, found.name, selection_of(found), stored, metric, answer_read)
+    with held_open(store):
+        return audit_dataset(store, found.name, selection_of(found), stored, metric, answer_read)

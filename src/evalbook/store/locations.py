@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from typing import cast
@@ -70,6 +70,11 @@ class ScratchStore(SqlStore):
 
     def __init__(self) -> None:
         super().__init__(ScratchDatabase())
+
+
+def held_open(store: Store) -> AbstractContextManager[None]:
+    """Around hundreds of reads, each of which might otherwise open the store's file."""
+    return store.database.held_open() if isinstance(store, SqlStore) else nullcontext()
 
 
 def is_local(store: Store) -> bool:

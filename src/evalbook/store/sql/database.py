@@ -48,6 +48,10 @@ class Database(Protocol):
         """Whether another writer holds the lock for more than a moment."""
         return False
 
+    def held_open(self) -> AbstractContextManager[None]:
+        """Around many reads, for a database that is otherwise closed between them."""
+        return nullcontext()
+
     def close(self) -> None: ...
 
 

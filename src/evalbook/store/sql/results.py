@@ -1,13 +1,16 @@
 """The SQL store's runs, evaluations and spans, as rows and as columns for analysis."""
 
+import functools
 import operator
 from typing import Any
 
 import msgspec
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     Connection,
     Double,
+    Executable,
     Select,
     Table,
     asc,
@@ -46,6 +49,7 @@ from evalbook.store.sql.attachments import SqlAttachments, note_uses
 from evalbook.store.sql.database import Database, read_page, upsert
 from evalbook.store.sql.experiments import note_rescoring
 from evalbook.store.sql.tables import (
+    current_rules,
     evaluations,
     experiment_attachments,
     experiments,
@@ -72,31 +76,16 @@ _LABELLED = (
 
 
 class SqlColumns:
+    """Building these queries takes longer than running them, so each is built once."""
+
     database: Database
 
     def metrics(self, experiment_id: str) -> list[MetricOutline]:
-        column = evaluations.c
-        group = (column.name, column.evaluator, column.kind)
-        has_result = column.score.is_not(None) | column.label.is_not(None)
-        paid = func.coalesce(column.paid, column.cost)
-        # Grouping sorts the rows, so it is kept to those that have something to add up.
-        kinds = select(*group, has_result, _has_usage(evaluations)).distinct()
-        sums = select(
-            *group,
-            cast(func.sum(column.input_tokens), BigInteger),
-            cast(func.sum(column.output_tokens), BigInteger),
-            func.coalesce(func.sum(column.cost), 0.0),
-            func.count() - func.count(column.cost),
-            func.min(case((column.cost.is_(None), column.ordinal))),
-            case((func.count(paid) == func.count(), func.sum(paid))),
-            cast(func.coalesce(func.sum(column.cached_calls), 0), BigInteger),
-            func.max(column.cached_age),
-        ).where(_has_usage(evaluations))
+        values = {"experiment": experiment_id}
         with self.database.reading() as connection:
-            current = is_current(connection, experiment_id, withdrawn=True)
-            found = connection.execute(kinds.where(current)).all()
-            is_used = any(row[-1] for row in found)
-            rows = connection.execute(sums.where(current).group_by(*group)) if is_used else ()
+            kinds, sums = _metric_queries(current_rules(connection, experiment_id, withdrawn=True))
+            found = connection.execute(kinds, values).all()
+            rows = connection.execute(sums, values) if any(row[-1] for row in found) else ()
             usages = {row[:3]: row[3:] for row in rows}
         with_results = {row[:3] for row in found if row[3]}
         return [
@@ -105,37 +94,106 @@ class SqlColumns:
         ]
 
     def run_columns(self, experiment_id: str, start: int, stop: int) -> RunColumns:
-        query = select(*runs.c["ordinal", "repetition"], _flag(runs.c.error), run_duration)
-        query = query.where(runs.c.experiment_id == experiment_id)
         with self.database.reading() as connection:
-            return RunColumns(*_columns(connection, query, runs, start, stop))
+            return RunColumns(*_run_arrays().read(connection, experiment_id, start, stop))
 
     def usage_columns(self, experiment_id: str, start: int, stop: int) -> UsageColumns:
-        column = runs.c
-        is_reused, streams = column.reused_from.is_not(None), column.first_output_time.is_not(None)
-        query = select(
-            *column["ordinal", "repetition", "model_calls", "input_tokens", "output_tokens"],
-            *column["cost", "paid", "cached_calls", "cache_misses", "cached_age"],
-            _flag(column.reused_from),
-            column.first_output_time - column.start_time,
-            column.harness_spending,
-        ).where(
-            column.experiment_id == experiment_id,
-            _has_usage(runs) | is_reused | streams | column.harness_spending.is_not(None),
-        )
         with self.database.reading() as connection:
-            return UsageColumns(*_columns(connection, query, runs, start, stop))
+            return UsageColumns(*_usage_arrays().read(connection, experiment_id, start, stop))
 
     def score_columns(
         self, experiment_id: str, name: str, revision: int, start: int, stop: int
     ) -> ScoreColumns:
-        column = evaluations.c
-        query = select(
-            column.ordinal, column.repetition, _flag(column.error), column.score, column.label
-        ).where(column.name == name, column.revision >= revision)
         with self.database.reading() as connection:
-            query = query.where(is_current(connection, experiment_id))
-            return ScoreColumns(*_columns(connection, query, evaluations, start, stop))
+            arrays = _score_arrays(current_rules(connection, experiment_id))
+            values = {"metric": name, "least": revision}
+            return ScoreColumns(*arrays.read(connection, experiment_id, start, stop, **values))
+
+
+class _Arrays:
+    """A query's columns. One row of arrays is several times as quick to fetch as a row a run."""
+
+    def __init__(self, query: Select[*tuple[Any, ...]], table: Table) -> None:
+        self._query = query.where(
+            table.c.experiment_id == bindparam("experiment"),
+            table.c.ordinal.between(bindparam("first"), bindparam("last")),
+        ).order_by(*table.primary_key)
+        columns = list(self._query.subquery().c)
+        self._for_postgres = select(*map(func.array_agg, columns))
+        # SQLite's JSON rounds floats. Whole ones go as integers, and other columns row by row.
+        whole = [cast(c, BigInteger) if isinstance(c.type, Double) else c for c in columns]
+        self._floats = [at for at, each in enumerate(columns) if whole[at] is not each]
+        checks = (func.max(whole[at] != columns[at]) for at in self._floats)
+        self._for_sqlite = select(*map(func.json_group_array, whole), *checks)
+
+    def read(
+        self, connection: Connection, experiment_id: str, start: int, stop: int, **values: object
+    ) -> list[list[Any]]:
+        values |= {"experiment": experiment_id, "first": start, "last": stop - 1}
+        if connection.dialect.name == "postgresql":
+            return [each or [] for each in connection.execute(self._for_postgres, values).one()]
+        columns, row = (
+            self._query.selected_columns,
+            connection.execute(self._for_sqlite, values).one(),
+        )
+        found = [msgspec.json.decode(text) for text in row[: len(columns)]]
+        for at, has_fractions in zip(self._floats, row[len(columns) :], strict=True):
+            if has_fractions:
+                alone = self._query.with_only_columns(columns[at])
+                found[at] = list(connection.scalars(alone, values).all())
+        return found
+
+
+@functools.cache
+def _run_arrays() -> _Arrays:
+    query = select(*runs.c["ordinal", "repetition"], _flag(runs.c.error), run_duration)
+    return _Arrays(query, runs)
+
+
+@functools.cache
+def _usage_arrays() -> _Arrays:
+    column = runs.c
+    is_reused, streams = column.reused_from.is_not(None), column.first_output_time.is_not(None)
+    query = select(
+        *column["ordinal", "repetition", "model_calls", "input_tokens", "output_tokens"],
+        *column["cost", "paid", "cached_calls", "cache_misses", "cached_age"],
+        _flag(column.reused_from),
+        column.first_output_time - column.start_time,
+        column.harness_spending,
+    ).where(_has_usage(runs) | is_reused | streams | column.harness_spending.is_not(None))
+    return _Arrays(query, runs)
+
+
+@functools.lru_cache(64)
+def _score_arrays(current: ColumnElement[bool]) -> _Arrays:
+    column = evaluations.c
+    query = select(
+        column.ordinal, column.repetition, _flag(column.error), column.score, column.label
+    ).where(column.name == bindparam("metric"), column.revision >= bindparam("least"), current)
+    return _Arrays(query, evaluations)
+
+
+@functools.lru_cache(64)
+def _metric_queries(current: ColumnElement[bool]) -> tuple[Executable, Executable]:
+    column = evaluations.c
+    group = (column.name, column.evaluator, column.kind)
+    has_result = column.score.is_not(None) | column.label.is_not(None)
+    paid = func.coalesce(column.paid, column.cost)
+    # Grouping sorts the rows, so it is kept to those that have something to add up.
+    kinds = select(*group, has_result, _has_usage(evaluations)).distinct()
+    sums = select(
+        *group,
+        cast(func.sum(column.input_tokens), BigInteger),
+        cast(func.sum(column.output_tokens), BigInteger),
+        func.coalesce(func.sum(column.cost), 0.0),
+        func.count() - func.count(column.cost),
+        func.min(case((column.cost.is_(None), column.ordinal))),
+        case((func.count(paid) == func.count(), func.sum(paid))),
+        cast(func.coalesce(func.sum(column.cached_calls), 0), BigInteger),
+        func.max(column.cached_age),
+    ).where(_has_usage(evaluations))
+    own = column.experiment_id == bindparam("experiment")
+    return kinds.where(own, current), sums.where(own, current).group_by(*group)
 
 
 _NO_USAGE = (0, 0, 0.0, 0, None, 0.0, 0, None)
@@ -153,29 +211,6 @@ def _has_usage(table: Table) -> Any:
 
 def _flag(column: Any) -> Any:
     return case((column.is_(None), 0), else_=1)
-
-
-def _columns(
-    connection: Connection, query: Select[*tuple[Any, ...]], table: Table, start: int, stop: int
-) -> list[list[Any]]:
-    """One row of arrays is several times as quick to fetch as a row for each run."""
-    query = query.where(table.c.ordinal.between(start, stop - 1)).order_by(*table.primary_key)
-    columns = list(query.subquery().c)
-    if connection.dialect.name == "postgresql":
-        arrays = connection.execute(select(*map(func.array_agg, columns))).one()
-        return [each or [] for each in arrays]
-
-    # SQLite's JSON rounds floats. Whole ones go as integers, and other columns row by row.
-    whole = [cast(each, BigInteger) if isinstance(each.type, Double) else each for each in columns]
-    floats = [at for at, each in enumerate(columns) if whole[at] is not each]
-    checks = (func.max(whole[at] != columns[at]) for at in floats)
-    row = connection.execute(select(*map(func.json_group_array, whole), *checks)).one()
-    found = [msgspec.json.decode(text) for text in row[: len(columns)]]
-    for at, has_fractions in zip(floats, row[len(columns) :], strict=True):
-        if has_fractions:
-            alone = query.with_only_columns(query.selected_columns[at])
-            found[at] = list(connection.scalars(alone).all())
-    return found
 
 
 class SqlResults(SqlAttachments, SqlColumns):

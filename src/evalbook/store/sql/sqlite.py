@@ -44,6 +44,7 @@ class SqliteFile(Database):
         self._committing = threading.Lock()
         self._opened: tuple[int, int] | None = None
         self._has_written = False
+        self._holders: list[None] = []  # Threads share it, and append is atomic.
         self._upgraded: tuple[object, ScratchDatabase] | None = None
         _files.add(self)
         # The last connection to close folds the write-ahead log into the file.
@@ -68,6 +69,16 @@ class SqliteFile(Database):
                 raise StoreError(f"The store {self._path} is gone. Was it deleted or moved?")
             with self._write() as connection:
                 yield connection
+
+    @contextmanager
+    def held_open(self) -> Iterator[None]:
+        self._holders.append(None)
+        try:
+            yield
+        finally:
+            self._holders.pop()
+            if not (self._holders or self._has_written):
+                self._engine.dispose()
 
     def is_locked(self) -> bool:
         try:
@@ -165,7 +176,7 @@ class SqliteFile(Database):
     @contextmanager
     def _read(self) -> Iterator[Connection]:
         with self._engine.begin() as connection:
-            if not self._has_written:
+            if not (self._has_written or self._holders):
                 connection.detach()
             self._execute_when_free(connection, "BEGIN")
             self._execute_when_free(connection, "PRAGMA schema_version")  # Takes the read lock.

@@ -3,6 +3,7 @@
 A change to either needs a migration, and a new fixture: see tests/formats/make.py.
 """
 
+import functools
 from collections.abc import Collection, Iterator
 from types import NoneType, UnionType
 from typing import Any, get_args, get_type_hints
@@ -27,6 +28,7 @@ from sqlalchemy import (
     or_,
     select,
     text,
+    true,
     types,
 )
 
@@ -304,15 +306,26 @@ def is_current(
     connection: Connection, experiment_id: str, *, withdrawn: bool = False
 ) -> ColumnElement[bool]:
     """Holds for the experiment's evaluations by the latest revision of each evaluator."""
-    evaluators, column = evaluators_of(connection, experiment_id), evaluations.c
-    conditions = [
-        (column.evaluator != name) | (column.revision >= each["revision"])
-        for name, each in evaluators.items()
-        if each["revision"]
-    ]
-    if not withdrawn:  # An evaluator's own empty result is a skip, whatever its kind.
-        asking = [
-            column.evaluator == name for name in evaluators if evaluators[name]["kind"] == "HUMAN"
-        ]
-        conditions.append(or_(_NOT_WITHDRAWN, *asking))
-    return and_(column.experiment_id == experiment_id, *conditions)
+    rules = current_rules(connection, experiment_id, withdrawn=withdrawn)
+    return and_(evaluations.c.experiment_id == experiment_id, rules)
+
+
+def current_rules(
+    connection: Connection, experiment_id: str, *, withdrawn: bool = False
+) -> ColumnElement[bool]:
+    """`is_current` without the experiment. Equal rules are one object, to be a cache's key."""
+    evaluators = evaluators_of(connection, experiment_id).items()
+    revisions = tuple((name, each["revision"]) for name, each in evaluators if each["revision"])
+    asking = tuple(name for name, each in evaluators if each["kind"] == "HUMAN")
+    return _rules(revisions, None if withdrawn else asking)
+
+
+@functools.lru_cache(64)
+def _rules(
+    revisions: tuple[tuple[str, int], ...], asking: tuple[str, ...] | None
+) -> ColumnElement[bool]:
+    column = evaluations.c
+    conditions = [(column.evaluator != name) | (column.revision >= at) for name, at in revisions]
+    if asking is not None:  # An evaluator's own empty result is a skip, whatever its kind.
+        conditions.append(or_(_NOT_WITHDRAWN, *(column.evaluator == name for name in asking)))
+    return and_(true(), *conditions)
