@@ -63,7 +63,7 @@ def last_word(output, expected):
         (eb.evaluators.multiple_choice(), "A", ["No idea.", "No idea."], None),
         (eb.evaluators.exact_match(), "北京", ["上海。", " 上海"], "上海"),
         (eb.evaluators.exact_match(), "a", ["", ""], None),
-        (eb.evaluators.exact_match(), "Paris", ["paris.", "Paris!"], None),
+        (eb.evaluators.exact_match(), {"city": "Paris"}, ["paris.", "Paris!"], None),
         (
             eb.evaluators.exact_match(output_key="city"),
             "Rome",

@@ -226,7 +226,14 @@ def _agreed(
     systems: Iterable[list[_Scored]], expected: dict[int, Json], metric: str, read: Reader
 ) -> dict[int, tuple[Json, int]]:
     """By example, the other answer that most systems give, and how many do."""
-    right = {at: canonical(plain(each)) for at, each in expected.items()}
+    # An answer that differs only in form is the evaluator's strictness, and no other answer.
+    right = {
+        at: {
+            canonical(plain(form))
+            for form in (each, *(each.values() if type(each) is dict else ()))
+        }
+        for at, each in expected.items()
+    }
     votes: dict[int, Counter[str]] = defaultdict(Counter)
     spelt: dict[tuple[int, str], Json] = {}
     for experiments in systems:
@@ -234,7 +241,7 @@ def _agreed(
         for each in experiments:
             for at, answer in _answers(each, expected, metric, read):
                 key = None if answer is None else canonical(plain(answer))
-                given[at].append(None if key == right[at] else key)
+                given[at].append(None if key in right[at] else key)
                 spelt.setdefault((at, key or ""), answer)
         for at, keys in given.items():  # A system's vote is the answer of most of its runs.
             [(key, times)] = Counter(keys).most_common(1)

@@ -102,7 +102,7 @@ def follow(
     failing = losses[-1][metric][0]
     for lost, shared in (each[metric] for each in losses[since:] if metric in each):
         failing = np.setdiff1d(failing, np.setdiff1d(shared, lost))
-    first = min(since, start + has_baseline)
+    first = start + has_baseline if since >= start else 0
     return replace(
         history,
         worse_since=infos[since],

@@ -10,7 +10,8 @@ from evalbook.values import Json
 # The explanations of numeric_match and multiple_choice.
 _READ = re.compile(
     r"Expected .+, and the "
-    r"(?:(?:answer is|reply settles on) (?!no option)(.+)|(?:output|reply) .+)\."
+    r"(?:(?:answer is|reply settles on) (?!no option)(.+)"
+    r"|output has no number|reply settles on no option|reply names .+)\."
 )
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:[.,/]\d+)*")
 _THOUSANDS = re.compile(r",(?=\d{3}\b)")

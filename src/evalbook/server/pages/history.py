@@ -6,6 +6,7 @@ from typing import NamedTuple
 from evalbook.analysis.differences import Difference
 from evalbook.analysis.history import History, Point
 from evalbook.api.health import finished_among, series_among
+from evalbook.errors import UsageError
 from evalbook.report import history as wording
 from evalbook.report.html.charts import Mark, Scale, Tick, extent
 from evalbook.rows.datasets import DatasetRow
@@ -44,7 +45,10 @@ def history_section(
     branches = sorted({e.git.branch for e in finished if e.name == name and e.git and e.git.branch})
     branch = visit.choice("branch", branches)
     read = [*series_among(records, name, branch, dataset.name), *(e for e in records if e.tags)]
-    found = visit.cache.history(visit.request.app.state.client, dataset.id, name, branch, *read)
+    try:
+        found = visit.cache.history(visit.request.app.state.client, dataset.id, name, branch, *read)
+    except UsageError as error:  # Such as a baseline that is being scored again.
+        return {"history": None, "no_history": str(error)}
     metrics = list(dict.fromkeys(name for each in found.points for name in each.metrics))
     charts = {name: _chart(found, name) for name in metrics[:_MAX_CHARTS]}
     return {
