@@ -4,13 +4,14 @@ A break comes only where users gain, with its upgrade step in CHANGELOG.md.
 """
 
 from evalbook.analysis.agreement import Agreement
-from evalbook.analysis.audit import Audit
+from evalbook.analysis.audit import Audit, Sensitivity, Suspect
 from evalbook.analysis.changes import Change
 from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
+from evalbook.analysis.duplicates import Duplicates
 from evalbook.analysis.explanation import Explanation, Finding, Symptom
-from evalbook.analysis.history import History
+from evalbook.analysis.history import History, Point
 from evalbook.analysis.monitoring import Alarm, MonitoredMetric, Monitoring
 from evalbook.analysis.optimization import Optimization
 from evalbook.analysis.pairwise import Judgement, Pairwise
@@ -103,6 +104,7 @@ __all__ = [
     "Direction",
     "Document",
     "Doubt",
+    "Duplicates",
     "Effect",
     "Entry",
     "EvalbookError",
@@ -126,13 +128,16 @@ __all__ = [
     "NotFoundError",
     "Optimization",
     "Pairwise",
+    "Point",
     "Ranking",
     "Run",
     "RunStatus",
+    "Sensitivity",
     "Side",
     "Span",
     "StoreError",
     "Summary",
+    "Suspect",
     "Sweep",
     "Symptom",
     "TaskTrace",
