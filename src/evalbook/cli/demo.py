@@ -59,12 +59,12 @@ def _next_steps(client: str | None, baseline: str, candidate: str) -> str:
     traffic = f"/project?name={PROJECT}"
     if client and client.startswith(("http://", "https://")):
         server = without_secrets(client).rstrip("/")
-        return f"\nThe comparison is at {server}{page}\nThe traffic is at {server}{traffic}"
+        return f"\nThe traffic is at {server}{traffic}\nThe comparison page is at {server}{page}"
     return (
         "\nTo see the comparison page, write it to a file and open that in a browser:\n"
         f"  {program} compare {baseline} {candidate} --by team --html comparison.html{store}\n"
         "Or, with the server extra, browse every run and trace:\n"
         f"  {program} serve{store}\n"
-        f"  http://127.0.0.1:{port}{page}\n"
-        f"  http://127.0.0.1:{port}{traffic}"
+        f"  http://127.0.0.1:{port}{traffic}\n"
+        f"  http://127.0.0.1:{port}{page}"
     )
