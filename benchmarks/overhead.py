@@ -1,13 +1,14 @@
 """Run evalbook and its peers in turn, and print the ratios as medians.
 
-    python benchmarks/overhead.py [peers] [rates] [scale] [workers] [postgres] [start] [--turns 3]
+    python benchmarks/overhead.py [release] [peers] [rates] [scale] [workers] [postgres] [start]
 
 With no part named, all run. The peers are installed in benchmarks/.venv on first use. The
-first release is taken from this repository's history.
+last release is taken from this repository's history.
 """
 
 import argparse
 import atexit
+import compileall
 import functools
 import json
 import os
@@ -21,7 +22,7 @@ from statistics import median
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / ".venv"
-FIRST_RELEASE = "b1a647d"
+LAST_RELEASE = "b0c4502"
 RELEASED = {"released": True}
 
 
@@ -46,8 +47,10 @@ def scratch():
 
 @functools.cache
 def released_source():
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=HERE.parent)
+    archive = subprocess.check_output(["git", "archive", LAST_RELEASE, "src"], cwd=HERE.parent)
     subprocess.run(["tar", "-xC", scratch()], input=archive, check=True)
+    for source in (f"{scratch()}/src", HERE.parent / "src"):
+        compileall.compile_dir(source, quiet=1)
     return f"{scratch()}/src"
 
 
@@ -74,10 +77,13 @@ def middle(figures, figure="seconds"):
     return median(each[figure] for each in figures)
 
 
-def peers(turns):
+def release(turns):
     work = {"runs": 10_000}
     now, before = in_turn(turns, ("evalbook", work), ("evalbook", work | RELEASED))
-    print(f"10,000 no-op runs: {ratio(before, now):.2f} times the first release")
+    print(f"10,000 no-op runs: {ratio(before, now):.2f} times the last release")
+
+
+def peers(turns):
     for title, work, names in (
         ("async evaluators", {"runs": 10_000}, ["braintrust", "pydantic_evals"]),
         ("sync evaluators", {"runs": 10_000, "sync_evaluators": True}, ["braintrust"]),
@@ -122,7 +128,7 @@ def scale(turns):
     now, before = in_turn(turns, ("summary", work), ("summary", older))
     print(
         f"Its summary: {middle(now):.1f} s and {middle(now, 'megabytes'):.0f} MB,",
-        f"{ratio(now, before):.2f} of the time of the first release's,",
+        f"{ratio(now, before):.2f} of the time of the last release's,",
         f"which takes {middle(before, 'megabytes'):.0f} MB",
     )
     (large,) = in_turn(turns, ("evalbook", {"runs": 5000, "output_bytes": 100_000}))
@@ -148,7 +154,7 @@ def workers(turns):
         now, before = in_turn(turns, ("evalbook", idle), ("evalbook", idle | RELEASED))
         print(
             f"{title}, 10,000 no-op runs on 2 workers: {10_000 / middle(now):,.0f} runs/s,",
-            f"{ratio(before, now):.2f} times the first release",
+            f"{ratio(before, now):.2f} times the last release",
         )
     sync = {"sync_task": True, "sync_evaluators": True, "dask_threads": 50}
     for title, work in (
@@ -175,9 +181,9 @@ def postgres(turns):
 
 
 def start(turns):
-    def seconds(*arguments):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    def seconds(*arguments, **environment):
+        command, started = [sys.executable, *arguments], time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
         return time.perf_counter() - started
 
     for title, arguments in (
@@ -188,9 +194,23 @@ def start(turns):
     ):
         print(f"{title}: {median(seconds(*arguments) for _ in range(turns)):.2f} s")
 
+    now = {"EVALBOOK_URL": f"{scratch()}/now.db"}
+    before = {"EVALBOOK_URL": f"{scratch()}/before.db", "PYTHONPATH": released_source()}
+    for side in (now, before):
+        seconds("-m", "evalbook", "demo", **side)
+    for command in ("datasets list", "compare demo-new demo-old"):
+        arguments = "-m", "evalbook", *command.split()
+        times = [[seconds(*arguments, **side) for side in (now, before)] for _ in range(turns)]
+        print(
+            f"evalbook {command}: {median(new for new, _ in times):.2f} s,",
+            f"{median(new / old for new, old in times):.2f} of the time of the last release",
+        )
+
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (peers, rates, scale, workers, postgres, start)}
+    parts = {
+        each.__name__: each for each in (release, peers, rates, scale, workers, postgres, start)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--turns", type=int, default=3)

@@ -8,6 +8,7 @@ Only the run is timed, and its scores are counted afterwards.
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -78,6 +79,7 @@ async def async_numeric(output, expected):
 
 @contextlib.contextmanager
 def timed(figures):
+    gc.collect()  # Or a full collection that the imports made due falls into some runs by chance.
     started = time.perf_counter()
     yield
     figures["seconds"] = time.perf_counter() - started

@@ -22,13 +22,8 @@ from evalbook.engine.racing import Racing, store_drops
 from evalbook.engine.scheduler import run_plans
 from evalbook.errors import StoreError
 from evalbook.records import ExperimentStatus
-from evalbook.report.progress import (
-    Progress,
-    experiment_progress,
-    person_is_watching,
-    progress_bar,
-    sweep_progress,
-)
+from evalbook.report.progress import Progress, person_is_watching, progress_bar
+from evalbook.report.run_progress import experiment_progress, sweep_progress
 from evalbook.report.terminal import console, text
 from evalbook.rows.clock import SECOND
 from evalbook.rows.datasets import hash_text

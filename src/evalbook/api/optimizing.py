@@ -27,7 +27,7 @@ from evalbook.optimizing.budget import Budget
 from evalbook.optimizing.entry import Entry
 from evalbook.optimizing.trials import Trials
 from evalbook.records import ExperimentStatus
-from evalbook.report.progress import search_progress
+from evalbook.report.run_progress import search_progress
 from evalbook.report.terminal import console
 from evalbook.rows.experiments import ExperimentRecord, Search
 from evalbook.store.liveness import status_of

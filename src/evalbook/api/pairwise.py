@@ -28,7 +28,7 @@ from evalbook.errors import EvalbookError, UsageError
 from evalbook.evaluators.judges.models import is_async_client, require_client, require_model
 from evalbook.evaluators.judges.pairwise import PairwiseJudge, pairwise_template
 from evalbook.records import Example, ExperimentStatus, Usage
-from evalbook.report.progress import experiment_progress
+from evalbook.report.run_progress import experiment_progress
 from evalbook.rows.results import RunRow
 from evalbook.store.liveness import status_of
 from evalbook.store.paging import by_position, judgement_pages, run_pages

@@ -11,7 +11,6 @@ import click
 from rich.console import RenderableType
 
 from evalbook.analysis.display import Reported
-from evalbook.analysis.summary import Summary
 from evalbook.cli.loading import read_value
 from evalbook.errors import UsageError
 from evalbook.records import ExperimentInfo
@@ -145,7 +144,7 @@ def show(*parts: RenderableType) -> None:
         console().print(part)
 
 
-def experiment_json(experiment: ExperimentInfo, summary: Summary | None = None) -> dict[str, Any]:
+def experiment_json(experiment: ExperimentInfo, summary: Reported | None = None) -> dict[str, Any]:
     described = {field.name: getattr(experiment, field.name) for field in fields(ExperimentInfo)}
     return described if summary is None else described | {"summary": summary}
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,9 @@ import click
 
 from evalbook.analysis.comparison import Comparison
 from evalbook.api import comparing, ranking
+from evalbook.api.client import ScratchClient
+from evalbook.api.experiments import Experiment, described
+from evalbook.api.finding import ExperimentLike, FileReader, Found, resolve
 from evalbook.cli.common import (
     Command,
     Output,
@@ -23,12 +26,9 @@ from evalbook.cli.common import (
     write_file,
 )
 from evalbook.cli.loading import load, load_evaluators
-from evalbook.cli.reading import (
-    ReadsFiles,
-    experiments_named,
-    reading_options,
-    with_files_read,
-)
+from evalbook.cli.reading import ReadsFiles, given, reading_options
+from evalbook.errors import UsageError, option
+from evalbook.files.options import ResultOptions, declared
 from evalbook.report.gate import junit_xml
 
 
@@ -156,7 +156,7 @@ def compare(baseline: str, candidate: str, explain: bool, output: Output, **argu
 
     Exits with 0 whatever the verdict. To gate on it, use `evalbook check`.
     """
-    old, new = experiments_named(arguments, baseline, candidate)
+    old, new = _experiments_named(arguments, baseline, candidate)
     emit_comparison(comparing.compare(old, new, **arguments), output, explain)
 
 
@@ -187,7 +187,7 @@ def check(
 ) -> None:
     """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
     started = time.monotonic()
-    *old, new = experiments_named(arguments, *filter(None, [baseline]), experiment)
+    *old, new = _experiments_named(arguments, *filter(None, [baseline]), experiment)
     checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
     if junit:
         write_file(junit, junit_xml(checked, time.monotonic() - started))
@@ -212,7 +212,39 @@ def rank(
 ) -> None:
     """Say which variants of a sweep, or which of several experiments, could be the best."""
     named = experiments if experiments[1:] else experiments[0]
-    read = with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
+    read = _with_files_read(arguments, partial(ranking.find_entries, named, arguments["client"]))
     found = ranking.rank(read or named, **arguments)
     more = {} if margin is None else {"cheapest": partial(found.cheapest, margin)}
     emit(found, output, more, margin=margin)
+
+
+def _with_files_read(
+    arguments: dict[str, Any], find: Callable[[FileReader], list[Found]]
+) -> list[Experiment] | None:
+    """Takes `reading_options` out of the arguments. If any is given, finds the experiments."""
+    how = given({name: arguments.pop(name) for name in (*declared(ResultOptions), "evaluators")})
+
+    def read_file(path: str, system: str | None, name: str) -> Found:
+        from evalbook.api.importing import launch_import
+        from evalbook.cli.running import call
+
+        usual = {"evaluators": (), "summary_evaluators": (), "name": name, "record": False}
+        ending = call(launch_import, path, **usual | how | given({"system": system}))
+        return resolve(ending.experiment, client=None)[0]
+
+    if not how:
+        return None
+    found = find(read_file)
+    if not any(isinstance(each.client, ScratchClient) for each in found):
+        raise UsageError(
+            option(next(iter(how)))
+            + " applies to a file of results, and these are stored experiments. Leave it out."
+        )
+    return [described(Experiment, each.client, each.record) for each in found]
+
+
+def _experiments_named(arguments: dict[str, Any], *references: str) -> Sequence[ExperimentLike]:
+    def find(read_file: FileReader) -> list[Found]:
+        return resolve(*references, client=arguments["client"], read_file=read_file)
+
+    return _with_files_read(arguments, find) or references

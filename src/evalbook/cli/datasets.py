@@ -19,7 +19,6 @@ from evalbook.api.datasets import (
     split_sizes,
     version_of,
 )
-from evalbook.api.experiments import list_experiments
 from evalbook.cli.common import (
     Output,
     client_option,
@@ -203,6 +202,8 @@ def export(dataset: str, file: str, **which: Any) -> None:
 def delete(dataset: str, force: bool, yes: bool, client: str | None) -> None:
     """Delete a dataset with all its versions and experiments."""
     found = get_dataset(dataset, client=client)
+    from evalbook.api.experiments import list_experiments  # A listing need not load it.
+
     if experiments := list_experiments(found):
         refuse_tagged(experiments, force=force)
         names = ", ".join(repr(each.name) for each in experiments[:10])

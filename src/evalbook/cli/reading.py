@@ -1,16 +1,13 @@
 """The flags that say how a file is read: as a dataset, as results, or straight for a verdict."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from evalbook.api.client import ScratchClient
-from evalbook.api.experiments import Experiment, described
-from evalbook.api.finding import ExperimentLike, FileReader, Found, resolve
 from evalbook.cli.common import options
-from evalbook.errors import EvalbookError, UsageError, message_of, option
+from evalbook.errors import EvalbookError, message_of
 from evalbook.files.options import FileOptions, ResultOptions, declared
 
 _METAVARS = {"column": "COLUMN", "folder": "FOLDER", "text": None}
@@ -95,35 +92,3 @@ reading_options = options(
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value not in (None, ())}
-
-
-def with_files_read(
-    arguments: dict[str, Any], find: Callable[[FileReader], list[Found]]
-) -> list[Experiment] | None:
-    """Takes `reading_options` out of the arguments. If any is given, finds the experiments."""
-    how = given({name: arguments.pop(name) for name in (*declared(ResultOptions), "evaluators")})
-
-    def read_file(path: str, system: str | None, name: str) -> Found:
-        from evalbook.api.importing import launch_import
-        from evalbook.cli.running import call
-
-        usual = {"evaluators": (), "summary_evaluators": (), "name": name, "record": False}
-        ending = call(launch_import, path, **usual | how | given({"system": system}))
-        return resolve(ending.experiment, client=None)[0]
-
-    if not how:
-        return None
-    found = find(read_file)
-    if not any(isinstance(each.client, ScratchClient) for each in found):
-        raise UsageError(
-            option(next(iter(how)))
-            + " applies to a file of results, and these are stored experiments. Leave it out."
-        )
-    return [described(Experiment, each.client, each.record) for each in found]
-
-
-def experiments_named(arguments: dict[str, Any], *references: str) -> Sequence[ExperimentLike]:
-    def find(read_file: FileReader) -> list[Found]:
-        return resolve(*references, client=arguments["client"], read_file=read_file)
-
-    return with_files_read(arguments, find) or references

@@ -19,16 +19,16 @@ from evalbook.rows.clock import now
 from evalbook.rows.results import RunRow, SpanRow
 from evalbook.tracing.harness import IN_HARNESS, MARK
 from evalbook.tracing.spans import (
+    DROPPED_SPANS,
+    MAX_SPANS_PER_CALL,
     exception_attributes,
+    is_about_a_model,
     new_span_id,
     new_trace_id,
     stored_attributes,
     stored_event,
 )
 from evalbook.values import Json, decode, encode, storable
-
-MAX_SPANS_PER_CALL = 10_000
-DROPPED_SPANS = "evalbook.dropped_spans"
 
 _UNSET = Status()
 (_CURRENT_SPAN,) = trace.set_span_in_context(trace.INVALID_SPAN, Context())
@@ -245,10 +245,6 @@ class Router(SpanProcessor):
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True
-
-
-def is_about_a_model(attribute: str) -> bool:
-    return attribute.startswith(("llm.", "gen_ai."))
 
 
 def _key(context: SpanContext) -> tuple[int, int]:

@@ -21,7 +21,13 @@ if hasattr(os, "register_at_fork"):
 
 MAX_ATTRIBUTE_CHARACTERS = 1_000_000
 
+MAX_SPANS_PER_CALL = 10_000
+DROPPED_SPANS = "evalbook.dropped_spans"
 KIND = "openinference.span.kind"
+
+
+def is_about_a_model(attribute: str) -> bool:
+    return attribute.startswith(("llm.", "gen_ai."))
 
 
 def new_span_id() -> str:

@@ -8,8 +8,8 @@ from rapidfuzz.distance import Prefix
 
 from evalbook.errors import DataError
 from evalbook.records import Document, Span, ToolCall
-from evalbook.tracing.capture import DROPPED_SPANS
 from evalbook.tracing.messages import Turn, messages_of, turns_of
+from evalbook.tracing.spans import DROPPED_SPANS
 from evalbook.tracing.steps import (
     documents_of,
     requests_by_step,

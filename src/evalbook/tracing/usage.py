@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from evalbook.records import Span
 from evalbook.rows.results import SpanRow
-from evalbook.tracing.capture import DROPPED_SPANS, MAX_SPANS_PER_CALL, is_about_a_model
 from evalbook.tracing.messages import parsed
-from evalbook.tracing.spans import KIND
+from evalbook.tracing.spans import DROPPED_SPANS, KIND, MAX_SPANS_PER_CALL, is_about_a_model
 from evalbook.values import Json, decode
 
 # The search is quadratic in the calls that are open at once.
