@@ -127,6 +127,17 @@ def test_duplicates_need_no_experiment_and_the_harmful_come_first():
 
 
 @pytest.mark.parametrize(
+    "expected", ["1,200", 1200.0, "So 3 * 400.\n#### 1200", "3 * 400\nA: 1200"]
+)
+def test_worked_solutions_agree_on_their_last_number_unless_it_is_the_expected(expected):
+    rows = [{"id": said, "input": said, "expected": expected} for said in ("1200", "900")]
+    dataset = eb.create_dataset("worked", rows)
+    for task in (lambda input: f"2 steps give {input}", lambda input: f"It is ${input}.00."):
+        run(dataset, task, [correct])
+    assert [(e.example_id, e.suggested) for e in eb.audit(dataset).suspects] == [("900", "900")]
+
+
+@pytest.mark.parametrize(
     "texts",
     [
         ("Straße", "STRASSE"),
@@ -148,6 +159,17 @@ def test_these_are_one_input(texts):
         ("5", "-5", "+5", ".5", "5%"),
         ("15", "1.5", "1,5", "1 5", "1/5", "1-5", "1:5", "1*5", "1⁵"),
         ("5 - 3", "5 3", "5 + 3"),
+        ("x - y", "xy", "-xy", "10 - x", "10x", "5", "5!", "a = b", "a != b"),
+        (
+            "f(x)",
+            "f'(x)",
+            "f''(x)",
+            "(a + b) * c",
+            "a + b * c",
+            "a + (b * c)",
+            "a(b - c)",
+            "ab - c",
+        ),
         ("(1+2)*3", "1+(2*3)"),
         ("कल", "काल", "किल"),
         ("C", "C#", "C++"),

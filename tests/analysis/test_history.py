@@ -59,6 +59,18 @@ def test_hard_examples_samples_and_other_names_are_no_fall(dataset):
         eb.history(dataset, name="bots")
 
 
+def test_a_sample_ends_a_fall_only_if_it_can_show_that(dataset):
+    _, fall = (wrong_below(dataset, count) for count in (0, 40))
+    wrong_below(dataset.sample(3), 40)
+    found = eb.history(dataset)
+    assert (found.points[-1].verdict, found.worse_since.id) == ("inconclusive", fall.id)
+    assert "to 0.600, on 100 examples" in repr(found) and f"{fall.id} --explain" in repr(found)
+    wrong_below(dataset, 40)
+    assert eb.history(dataset).worse_since.id == fall.id
+    wrong_below(dataset.sample(50), 0)
+    assert eb.history(dataset).worse_since is None
+
+
 def test_a_changed_evaluator_is_marked_and_is_no_fall(dataset):
     first = wrong_below(dataset, 0)
     wrong_below(dataset, 0, evaluators={"correct": lambda output: output > 100})

@@ -1,6 +1,5 @@
 """Follows a series of experiments, each against one baseline, to find a slow slide."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -48,7 +47,10 @@ class History(Reported):
     points: list[Point]
     alpha: float
     worse_since: ExperimentInfo | None = None
-    """The first of the certainly worse experiments that run unbroken up to the newest."""
+    """The first of the certainly worse experiments that run unbroken up to the newest.
+
+    A sample that is too small to show whether the fall is over does not break that run.
+    """
     metric: str | None = None
     """The one that has been worse for longest. The next two fields are about it."""
     may_have_begun: ExperimentInfo | None = None
@@ -95,11 +97,11 @@ def follow(
     history = History(
         name=infos[-1].name, branch=branch, baseline=baseline_info, points=points, alpha=alpha
     )
-    since = len(points) - len(list(itertools.takewhile(bool, reversed(losses))))
-    if since == len(points):
+    if not (fallen := _still_worse(points)):
         return history
-    metric = max(losses[-1], key=lambda name: sum(name in each for each in losses[since:]))
-    failing = losses[-1][metric][0]
+    since, latest = fallen[0], losses[fallen[-1]]
+    metric = max(latest, key=lambda name: sum(name in each for each in losses[since:]))
+    failing = latest[metric][0]
     for lost, shared in (each[metric] for each in losses[since:] if metric in each):
         failing = np.setdiff1d(failing, np.setdiff1d(shared, lost))
     first = start + has_baseline if since >= start else 0
@@ -110,6 +112,28 @@ def follow(
         may_have_begun=_onset(points[first:], metric, since - first).experiment,
         failing_since=[before.rows[ordinal].id for ordinal in failing.tolist()],
     )
+
+
+def _still_worse(points: list[Point]) -> list[int]:
+    """The places of the worse points since the last one that ended a fall."""
+    fallen: list[int] = []
+    for at, point in enumerate(points):
+        if any(each.verdict == "worse" for each in point.metrics.values()):
+            fallen.append(at)
+        elif fallen and not _is_too_small(point, points[fallen[-1]]):
+            fallen = []
+    return fallen
+
+
+def _is_too_small(point: Point, worse: Point) -> bool:
+    """It has fewer examples than the worse one, and leaves that one's fall plausible."""
+    for name, fall in worse.metrics.items():
+        now = point.metrics.get(name)
+        if fall.verdict == "worse" and now and now.verdict == "inconclusive" and now.n < fall.n:
+            low, high = now.interval or (-np.inf, np.inf)
+            if low <= (fall.difference or 0) <= high:
+                return True
+    return False
 
 
 def _share(distance: int) -> float:

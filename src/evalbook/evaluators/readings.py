@@ -15,10 +15,12 @@ _READ = re.compile(
 )
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:[.,/]\d+)*")
 _THOUSANDS = re.compile(r",(?=\d{3}\b)")
+# A number, alone or marked as the answer at the end of a worked solution.
+_EXPECTED_NUMBER = re.compile(rf"(?:\A|#### |: )({_NUMBER.pattern})\Z")
 
 
 def answer_read(output: Json, expected: Json, evaluation: EvaluationRow) -> Json:
-    """`None` if the output gives no answer."""
+    """`None` if the output gives no answer, or the expected number in another form."""
     explanation, label = evaluation.explanation or "", evaluation.label
     if read := _READ.fullmatch(explanation):
         return read[1]
@@ -31,7 +33,12 @@ def answer_read(output: Json, expected: Json, evaluation: EvaluationRow) -> Json
         return output
     if label and label not in BOOLEAN_LABELS and evaluation.kind == "CODE" and label in output:
         return label
-    if _NUMBER.fullmatch(str(expected).rpartition("#### ")[2]):
+    if right := _EXPECTED_NUMBER.search(str(expected).strip()):
         numbers = _NUMBER.findall(output)
-        return _THOUSANDS.sub("", numbers[-1]) if numbers else None
+        given = _bare(numbers[-1]) if numbers else None
+        return None if given == _bare(right[1]) else given
     return output.strip() or None
+
+
+def _bare(number: str) -> str:
+    return re.sub(r"\.0{1,2}$", "", _THOUSANDS.sub("", number))

@@ -35,7 +35,7 @@ def headline(found: History) -> Toned:
     newest, name = found.points[-1], words.name(found.name)
     baseline = f"its baseline ({_baseline(found)})"
     if found.worse_since and found.metric:
-        moved, metric = newest.metrics[found.metric], found.metric
+        moved, metric = _last_worse(found).metrics[found.metric], found.metric
         return Toned(
             f"Worse since {label(found.worse_since)}: {words.name(metric)} of {name} went from "
             f"{amount(metric, moved.baseline)} in {baseline} to {amount(metric, moved.candidate)}, "
@@ -60,7 +60,7 @@ def warnings(found: History) -> list[str]:
             f"Score that again: evalbook evaluate {found.baseline.id} -e FILE.py:EVALUATOR"
         ]
     if newest.verdict == "incomplete":
-        return [f"To see what is missing: evalbook compare {_pair(found)}"]
+        return [f"To see what is missing: evalbook compare {_pair(found, newest)}"]
     return []
 
 
@@ -72,7 +72,9 @@ def notes(found: History) -> Iterator[str]:
         if failing := found.failing_since:
             listed = words.first_few(map(words.name, failing))
             yield f"Failing ever since: {words.count(len(failing), 'example')} ({listed})."
-        yield f"To see why: evalbook compare {_pair(found)} --explain"
+        if (worse := _last_worse(found)) is not found.points[-1]:
+            yield f"What ran after {label(worse.experiment)} is too small to show a recovery."
+        yield f"To see why: evalbook compare {_pair(found, worse)} --explain"
 
 
 def marks(point: Point) -> str:
@@ -85,8 +87,13 @@ def _baseline(found: History) -> str:
     return f"@{baseline.tags[0]}" if baseline.tags else label(baseline)
 
 
-def _pair(found: History) -> str:
-    return f"{found.baseline.id} {found.points[-1].experiment.id}"
+def _last_worse(found: History) -> Point:
+    measured = (each for each in reversed(found.points) if found.metric in each.metrics)
+    return next(each for each in measured if each.metrics[found.metric or ""].verdict == "worse")
+
+
+def _pair(found: History, point: Point) -> str:
+    return f"{found.baseline.id} {point.experiment.id}"
 
 
 def _row(point: Point, metrics: list[str]) -> list[str]:
