@@ -258,7 +258,7 @@ def test_a_ready_prompt_shows_the_output_and_is_in_the_manual(model, name):
         run([example], lambda input: "Azure", [evaluator]).summary().metrics["llm_judge"].mean == 1
     )
     assert "Azure" in shown(model)[0] and "The sky is blue." in shown(model)[0]
-    assert PROMPTS[name] in (ROOT / "docs/judges.md").read_text()
+    assert f'PROMPTS["{name}"]' in (ROOT / "docs/judges.md").read_text()
 
 
 @pytest.mark.parametrize("blank", ["", " \n", {"answer": ""}, {"answer": "", "source": None}])
