@@ -13,7 +13,8 @@ def on_files(files, config):
     """The README is the first page, and the files that pages link to come along."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8").replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
-    for path in (ROOT / "LICENSE", *ROOT.glob("examples/*.py"), *ROOT.glob("examples/*/*.ts")):
+    linked = ("LICENSE", "examples/*.py", "examples/*.yml", "examples/*/*.ts")
+    for path in (each for pattern in linked for each in ROOT.glob(pattern)):
         name = path.relative_to(ROOT).as_posix()
         files.append(File.generated(config, name, abs_src_path=str(path)))
 

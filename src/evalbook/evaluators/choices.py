@@ -84,6 +84,10 @@ def multiple_choice(
 
     A reply that settles on none, or on several, scores 0.
 
+    The last marked answer counts, as in `ANSWER: B`, `\\boxed{B}` or `答案是B`. Failing that, it is
+    an option that stands alone, opens the reply or ends it. The expected value is a letter or an
+    option's text, never a position, since datasets count from 0 or from 1.
+
     Args:
         choices: The options' texts, as a list or by letter, or the field of the input or metadata
             that holds each example's. By default `choices`, `options`, or `A`, `B` and so on.

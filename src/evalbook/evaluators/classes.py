@@ -69,6 +69,9 @@ def classification(
 
     Precision, recall and F1 are plain means over the classes. A failed run is a wrong answer.
 
+    The metadata's keys are `accuracy`, `precision`, `recall`, `f1`, `classes` for each class's own,
+    `confusion`, and `unanswered`, which counts failed runs and `None`.
+
     Args:
         labels: The classes that are averaged. Another reply is then wrong, and no class.
         score: The one that is the metric.

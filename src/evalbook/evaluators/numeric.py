@@ -384,6 +384,13 @@ def numeric_match(
 
     A number that matches in only one of two readings, as "1.250" does 1250, is an error.
 
+    It looks in the last `<answer>` if there is one. It takes the last `\\boxed{}`, else the number
+    after the last mark such as `Answer:` or `####`, else a lone bold number in the last line.
+
+    It reads signs, decimals, thousands, fractions and scales, such as `7,5`, `12 500`,
+    `\\frac{3}{4}`, `1.5 million` and `3万5000`. A list is compared part by part. Expressions such
+    as `2x+1` must be written alike on both sides.
+
     Args:
         tolerance: How far apart the two numbers may be.
         name: The metric's name.

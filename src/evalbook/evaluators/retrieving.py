@@ -33,6 +33,9 @@ def retrieval(
     The expected value is one id, a list of ids or of dicts with an id and a grade, or
     `{id: grade}`.
 
+    A grade above 0 is relevant, and is the gain in nDCG. An example with no relevant id is skipped.
+    A repeated id counts once, and nothing retrieved scores 0.
+
     Args:
         k: How many of the first results count. The last two metrics read the whole list.
         name: Any other than the default comes before each metric's, as in `reranked.ndcg@10`.

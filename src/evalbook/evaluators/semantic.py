@@ -35,6 +35,9 @@ def semantic_similarity(
 ) -> Evaluator:
     """The cosine, from -1 to 1, between the embeddings of the output and the expected text.
 
+    A local model needs the `embeddings` extra, a `tokenizer.json`, and an `onnx/model.onnx` made
+    for mean pooling. It runs on the CPU, and averages pieces of 256 tokens.
+
     Args:
         model: A folder or a name on the Hugging Face Hub, by default `Xenova/all-MiniLM-L6-v2`,
             which is downloaded on first use. With `llm`, a model of that endpoint, by default

@@ -29,6 +29,9 @@ def json_match(
 ) -> Evaluator:
     """1 when the output is the same JSON as the expected value. The order of keys is ignored.
 
+    Null differs from missing. Parquet and polars fill missing keys with nulls, so there keep the
+    expected value as JSON text.
+
     Args:
         name: The metric's name.
         output_key: The field of the output to read.

@@ -163,6 +163,9 @@ def token_f1(
 
     Of a list of expected answers, the best counts.
 
+    Signs and symbols count, so `C++` is not `C#`, but the style of quotes, dashes, spaces and
+    digits does not. In scripts without spaces, each character is a word.
+
     Args:
         squad: Whether to normalise exactly as SQuAD does, to compare with published figures.
         name: The metric's name.
