@@ -5,6 +5,7 @@ import re
 
 import pytest
 from scipy import stats
+from sending import turn
 from shop import good, minute, send
 
 import evalbook as eb
@@ -143,6 +144,27 @@ def test_failures_count_and_a_baselines_outage_hides_no_loss():
     assert found.verdict == "worse" and "failures hide a loss" in str(found)
 
 
+def test_a_failed_turn_counts_in_the_mean_of_a_sessions_turns(send):
+    send(turn(1, "a", "?", "Done."), turn(2, "b", "?", error="Down"), turn(3, "b", "?", "Done."))
+    send(turn(4, "c", "?", "Done."), turn(5, "c", "?", error="Down"))
+    eb.evaluate_traces(eb.get_traces("shop"), [good], progress=False)
+    for select in (eb.get_sessions, eb.get_traces):
+        chosen = select("shop")
+        assert eb.compare(chosen[-1:], chosen[:-1]).metrics["good"].candidate == 0.5
+
+
+def test_sessions_scored_whole_are_not_held_against_means_of_turns(send):
+    send(*(turn(n, f"s{n // 2}", "?", "Done." if n % 2 else "Which?") for n in range(2, 82)))
+    old, new = (eb.get_sessions("shop", **{end: minute(42)}) for end in ("until", "since"))
+    eb.evaluate_traces(old, [good], progress=False)
+    eb.evaluate_traces(eb.get_traces("shop"), [good], progress=False)
+    assert eb.compare(old, new).verdict == "incomplete"
+    with pytest.raises(eb.CheckFailed, match="score both alike"):
+        eb.check(new, baseline=old)
+    eb.evaluate_traces(new, [good], progress=False)
+    assert eb.compare(old, new).metrics["good"].difference == 0
+
+
 def test_a_scored_sample_does_not_swell_the_failures():
     send(0, 600, 1, fail=0.1)
     send(1000, 600, 1, version="1.5", fail=0.1)
@@ -179,6 +201,9 @@ def test_users_text_stays_text():
         for written in (result.to_markdown(), forms.as_html(result, "report")):
             assert "שלום" in written and not re.search(r"(?<!\\)<img|\x1b", written)
         assert "[red]@all שלום" in str(result) and "\x1b" not in str(result)
+    send(2000, 2, version="新")
+    newest = eb.get_sessions("shop", since=minute(2000))
+    assert 'from "1.4" to "新"' in str(eb.compare(releases()[0], newest))
 
 
 def test_wrong_calls_are_refused():

@@ -178,6 +178,30 @@ def test_an_edited_evaluator_scores_the_reference_again():
     assert found.metrics["good"].n == 210
 
 
+def test_an_edit_loses_no_session_to_the_budget(judge):
+    send(END - 20, 30)
+    watch([judge])
+    send(END + 10, 15)
+    edited = eb.evaluators.llm_judge(
+        "Well? {output}", choices={"yes": 1, "no": 0}, model="gpt-4o-mini", name="good"
+    )
+    for _ in range(3):
+        found = watch([edited], prices={"gpt-4o-mini": (1000, 0)}, max_cost=0.145)
+    assert (found.metrics["good"].reference_n, found.metrics["good"].n) == (20, 25)
+
+
+def test_means_of_turns_are_not_held_against_scores_of_whole_sessions():
+    send(END - 20, 50, turns=2)
+    eb.evaluate_traces(eb.get_traces("shop"), [good], progress=False)
+    eb.evaluate_traces(eb.get_sessions("shop", until=minute(END))[:15], [good], progress=False)
+    level = watch(None).metrics["good"]
+    assert (level.reference_n, level.n) == (15, 0)
+    with pytest.raises(eb.UsageError, match="scored the reference's sessions whole"):
+        watch(select=eb.get_traces)
+    level = watch().metrics["good"]
+    assert (level.reference_n, level.n, watch(None).metrics["good"].n) == (20, 30, 30)
+
+
 def test_margins_directions_failures_and_traces():
     cost = eb.as_evaluator(
         lambda output: 1 if good(output) else 5, name="cost", direction="minimize", bounds=(1, 5)
@@ -212,11 +236,16 @@ def test_the_twin():
 def test_wrong_calls_are_refused(cli):
     send(END - 20, 30)
     reference = eb.get_sessions("shop", until=minute(END))
+    topic, release = {"topic": "billing"}, {"service.version": "1.4"}
+    of_release = eb.get_traces("shop", until=minute(END), attributes=release)
+    assert eb.monitor("shop", reference=of_release).new_sessions == 10
     for options, message in (
         ({"reference": eb.get_sessions("shop")}, "needs an end"),
         ({"reference": eb.get_sessions("shop", until="2999-01-01")}, "needs an end"),
         ({"reference": eb.get_sessions("shop", until="2001-01-01")}, "has no traces"),
         ({"reference": eb.get_sessions("shop", until=minute(END), status="OK")}, "false alarms"),
+        ({"reference": eb.get_sessions("shop", until=minute(END), text="Done")}, "false alarms"),
+        ({"reference": eb.get_sessions("shop", until=minute(END), attributes=topic)}, "a part"),
         ({"reference": list(reference)}, "get_sessions"),
         ({"evaluators": {"size": len}}, "range of 'size'"),
         ({"metrics": ["task_latency"]}, "range of 'task_latency'"),

@@ -256,6 +256,8 @@ def test_a_name_belongs_to_feedback_or_to_an_evaluator(chats):
         evaluate(traces, {"thumbs": lambda output: 0})
     with pytest.raises(eb.UsageError, match="'length' belongs to an evaluator"):
         eb.add_evaluation(trace, "length", 0)
+    with pytest.raises(eb.UsageError, match="is of kind HUMAN, not LLM"):
+        eb.add_evaluation(trace, "thumbs", False, kind="LLM")
     with pytest.raises(eb.UsageError, match="Label its run"):
         eb.add_evaluation(only_run(run([{"input": 1}], abs)).trace_id, "thumbs", 0)
 
@@ -290,6 +292,7 @@ def test_feedback_whose_trace_never_came_goes_with_a_later_deletion(send):
     eb.delete_traces("shop")
     waiting = store_of(eb.Client()).trace_scores("shop", [trace_id(2), trace_id(3)])
     assert [row.target for row in waiting] == [trace_id(3)]
+    assert store_of(eb.Client()).spans([trace_id(2)]) == []
 
 
 @pytest.mark.slow
@@ -304,11 +307,21 @@ def test_worker_processes_and_summary_evaluators_serve_traces_too(chats):
     assert (summary.metrics["len"].scored, summary.totals["all"].label) == (3, "Hello.Sorry.Done.")
 
 
+def test_a_score_does_not_outlast_a_later_failure(send):
+    send(turn(1, "a", "?", "Done."), span(2, 2, 1, said("?", "Done."), at=600))
+    evaluate(eb.get_sessions("shop"), {"ok": lambda output: True})
+    for each in eb.get_sessions("shop"):
+        eb.add_evaluation(each, "thumbs", True)
+    send(turn(3, "a", "And?", error="Down"), span(2, 1, None, at=600, error="Down"))
+    assert scores(eb.get_sessions("shop")) == [{"thumbs": 1}] * 2
+
+
 def test_deleting_traces_deletes_their_scores(anywhere, chats, send):
     chat = eb.get_sessions("shop")[-1]
     for each in (chat, *chat.turns):
         eb.add_evaluation(each, "ok", each is chat.turns[0])
     evaluate(eb.get_traces("shop"), {"length": lambda output: len(output)})
+    evaluate([chat], {"quote": lambda input: str(input)})  # It must not outlive what it quotes.
     eb.delete_traces("shop", older_than=NOON + timedelta(seconds=90))
     assert scores(eb.get_sessions("shop", text="Number")) == [{"length": 5, "ok": 0}]
     eb.delete_traces("shop")

@@ -22,6 +22,7 @@ from support import ROOT, missing_program
 
 import evalbook as eb
 from evalbook.api.client import store_of
+from evalbook.rows.results import Batch
 from evalbook.server import permissions
 from evalbook.server.app import create_app
 from evalbook.store import wire
@@ -204,6 +205,28 @@ def test_feedback_is_never_put_on_the_wrong_session_or_in_a_judges_place(http, s
     annotate(http, "trace", thumbs(1, trace_id=trace_id(3), name="judge"))
     send(turn(3, None, "a", "b"))
     assert list(map(results, eb.get_traces("shop"))) == [{}, {"judge": (0, None)}]
+
+
+@pytest.mark.slow
+def test_the_later_word_on_a_span_stands_however_each_was_sent(http, send):
+    rated = turn(1, None, "a", "b", events=[rating("thumbs", 1)])
+    send(rated)
+    result = {"score": 0, "metadata": {"by": "button"}}
+    annotate(http, "span", thumbs(0, span_id=rated["spanId"], result=result))
+    send(rated)  # An exporter's retry.
+    found = eb.get_traces("shop")[0].evaluations["thumbs"].result
+    assert (found.score, found.metadata) == (0, {"by": "button"})
+
+
+@pytest.mark.slow
+def test_feedback_on_an_experiments_trace_is_refused_and_not_left_to_wait(http):
+    [run] = eb.run_experiment([{"input": "a"}], str.upper, [len], progress=False).runs.values()
+    store = store_of(eb.Client())
+    [judged] = store.evaluations(run.experiment_id, [0])
+    # Phoenix's clients give each evaluation a trace of its own.
+    store.write([Batch(run.experiment_id, evaluations=[judged._replace(trace_id=trace_id(1))])])
+    for id in (run.trace_id, trace_id(1)):
+        assert "Label its run" in annotate(http, "trace", thumbs(0, trace_id=id)).text
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ Gap: TypeAlias = Literal[
     "baseline_unscored",
     "candidate_unscored",
     "shares_differ",
+    "scored_unlike",
     "untestable",
 ]
 Test: TypeAlias = Callable[[Floats, Floats, Indices], PairedTest | None]

@@ -38,6 +38,8 @@ GAPS: dict[Gap, str] = {
     "candidate_unscored": "the candidate left clearly more examples unscored, so the rest are no "
     "fair sample",
     "shares_differ": "the shares of sessions that gave it clearly differ, so it does not decide",
+    "scored_unlike": "one side was scored as whole sessions and the other by request; score both "
+    "alike",
     "untestable": "the early stop did not bet on it; resume the experiment to test it",
 }
 _ANY_RANGE = -math.inf, math.inf

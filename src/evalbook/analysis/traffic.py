@@ -15,7 +15,7 @@ from evalbook.errors import UsageError, suggest
 from evalbook.records import Trace
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import BUILT_IN_METRICS, Code, EvaluatorRecord
-from evalbook.rows.traces import TraceOutline
+from evalbook.rows.traces import Score, TraceOutline
 from evalbook.stats.means import is_binary
 from evalbook.stats.tests import Interval
 from evalbook.stats.unpaired import Sample
@@ -43,6 +43,16 @@ class Traffic:
 
     def take(self, rows: Indices) -> Self:
         return replace(self, items=[self.items[row] for row in rows.tolist()])
+
+    def scored_alike(self, of_sessions: Mapping[str, bool]) -> Self:
+        """Without the means of turns where an evaluator scored sessions, or as given for it."""
+        scores = (each for item in self.items for each in item.scores.values())
+        wanted = {each.evaluator: True for each in scores if each.of_session} | dict(of_sessions)
+
+        def kept(item: TraceOutline) -> dict[str, Score]:
+            return {n: e for n, e in item.scores.items() if e.is_like(wanted.get(e.evaluator))}
+
+        return replace(self, items=[item._replace(scores=kept(item)) for item in self.items])
 
     @cached_property
     def sessions(self) -> Indices:
@@ -82,6 +92,11 @@ class Traffic:
 
     def scores(self, metric: str) -> Floats:
         return np.array([score_of(each, metric) for each in self.items], float)
+
+    def of_sessions(self, metric: str) -> Floats:
+        """Each row's `Score.of_session`, or NaN."""
+        given = (each.scores.get(metric) for each in self.items)
+        return np.array([each and each.of_session for each in given], float)
 
     def values_of(self, key: str) -> list[Json]:
         return [each.attributes.get(key) for each in self.items]
@@ -154,6 +169,7 @@ def units_of(side: Traffic, clusters: list[Json] | None) -> Indices:
 class Scoring(NamedTuple):
     """How a metric is read, on all sides alike."""
 
+    metric: str
     record: EvaluatorRecord
     bounds: Interval | None
     """Those declared, or 0 and 1 if there is no other score."""
@@ -167,20 +183,24 @@ class Scoring(NamedTuple):
 
     def with_failures(self, side: Traffic, scores: Floats) -> Floats:
         """Where a sample was scored, only as large a share of the failures counts."""
-        if self.worst is None or not side.failed.any():
+        if self.worst is None or not any(each.failed for each in side.items):
             return scores
+        # The mean of a session's turns lacks those that failed.
+        lacking = np.array([each.failed / each.traces for each in side.items])
+        of_turns = side.of_sessions(self.metric) == 0
+        scores = np.where(of_turns, scores + lacking * (self.worst - scores), scores)
         share = 1 if side.failed.all() else np.mean(~np.isnan(scores[~side.failed]))
         rows = np.flatnonzero(side.failed & np.isnan(scores)).tolist()
-        scores = scores.copy()
         scores[[row for row in rows if lot_of(side.items[row].session) < share]] = self.worst
         return scores
 
 
 def scoring_of(metric: str, *sides: Traffic) -> Scoring:
     if metric == SUCCEEDED:
-        return Scoring(EvaluatorRecord(Code(metric)), (0, 1), None, False)
+        return Scoring(metric, EvaluatorRecord(Code(metric)), (0, 1), None, False)
     if metric in BUILT_IN_METRICS:
-        return Scoring(EvaluatorRecord(Code(metric), direction="minimize"), None, None, False)
+        spent = EvaluatorRecord(Code(metric), direction="minimize")
+        return Scoring(metric, spent, None, None, False)
     given = [
         (side, item, item.scores[metric])
         for side in sides
@@ -195,9 +215,10 @@ def scoring_of(metric: str, *sides: Traffic) -> Scoring:
     is_share = is_binary(scores[is_single]) and not (np.abs(scores - 0.5) > 0.5).any()
     bounds = (record and record.bounds) or ((0, 1) if is_share else None)
     if record is None:
-        return Scoring(EvaluatorRecord(Code(metric), "HUMAN"), bounds, None, True)
+        return Scoring(metric, EvaluatorRecord(Code(metric), "HUMAN"), bounds, None, True)
     low, high = bounds or (np.nanmin(scores, initial=0), np.nanmax(scores, initial=1))
-    return Scoring(record, bounds, float(high if record.direction == "minimize" else low), False)
+    worst = float(high if record.direction == "minimize" else low)
+    return Scoring(metric, record, bounds, worst, False)
 
 
 class Scored(NamedTuple):

@@ -1,6 +1,6 @@
 """Compares two selections of live traffic, which share no examples, and reaches the verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn, cast
@@ -43,6 +43,8 @@ from evalbook.stats.tests import least_p
 from evalbook.stats.unpaired import Sample, difference_interval, ranked, unpaired_test
 from evalbook.values import Json
 
+_UNFAIR: tuple[Gap, ...] = "shares_differ", "scored_unlike"
+"""With these, not even a fall says anything."""
 _MOST_RELEASES = 3
 _LEFT_OUT = 0.05
 """The share of the candidate's sessions that a strict check lets go uncompared."""
@@ -80,8 +82,12 @@ class _Sides:
 
     @cached_property
     def baseline_failed_more(self) -> bool:
-        old, new = (side.failed.mean() if side.items else 0 for side in self.traffic)
-        return bool(old > new)
+        """At the end of its sessions, or in any of their turns."""
+        old, new = (
+            np.array([side.failed, 1 - side.scores(SUCCEEDED)]).mean(axis=1) if side.items else 0
+            for side in self.traffic
+        )
+        return bool(np.any(old > new))
 
     def measure(self, metric: str, level: float, *, with_failures: bool = True) -> Measured:
         scoring, sides = self.scorings[metric], self.scored(metric, with_failures=with_failures)
@@ -110,7 +116,7 @@ class _Sides:
             method=test.method,
             gap=self._gaps[metric],
         )
-        measured = Measured(found, None if found.gap == "shares_differ" else test)
+        measured = Measured(found, None if found.gap in _UNFAIR else test)
         return with_possible_loss(measured, self._possible_loss(scoring, *samples))
 
     def _test(self, scoring: Scoring, old: Sample, new: Sample, level: float) -> PairedTest:
@@ -133,26 +139,33 @@ class _Sides:
 
     @cached_property
     def _gaps(self) -> dict[str, Gap | None]:
-        """A slice may be too small to show that feedback's share has changed, as the whole does."""
+        """A slice may be too small to show what the whole does, such as a change of shares."""
         known = self.whole._gaps if self.whole else {}
-        unfair = {name: gap for name, gap in known.items() if gap == "shares_differ"}
+        unfair = {name: gap for name, gap in known.items() if gap in _UNFAIR}
         return {name: unfair.get(name) or self._gap(name) for name in self.scorings}
 
     def _gap(self, metric: str) -> Gap | None:
-        """Whether clearly more of one side's requests that succeeded have a score."""
-        has_score = [
+        """Whether the sides clearly differ in how, or how often, their successes were scored."""
+        sides = self.scored(metric, with_failures=False)
+        if self._shift(each._replace(values=each.traffic.of_sessions(metric)) for each in sides):
+            return "scored_unlike"
+        shift = self._shift(
             side._replace(values=1.0 - np.isnan(side.values)).only(~side.traffic.failed)
-            for side in self.scored(metric, with_failures=False)
-        ]
-        old, new = in_common_strata(*has_score)
-        if not new.rows.size or all(side.values[side.rows].all() for side in (old, new)):
-            return None
-        test = unpaired_test(old.sample(), new.sample(), self.alpha, SHARES_LEVEL)
-        if test.p_value > SHARES_LEVEL:
+            for side in sides
+        )
+        if not shift:
             return None
         if self.scorings[metric].is_feedback:
             return "shares_differ"
-        return "candidate_unscored" if test.difference < 0 else "baseline_unscored"
+        return "candidate_unscored" if shift < 0 else "baseline_unscored"
+
+    def _shift(self, flags: Iterable[Scored]) -> float:
+        """How much larger the candidate's share of them is. 0 unless that is clear."""
+        old, new = in_common_strata(*flags)
+        if not new.rows.size or not np.ptp(np.append(old.values[old.rows], new.values[new.rows])):
+            return 0
+        test = unpaired_test(old.sample(), new.sample(), self.alpha, SHARES_LEVEL)
+        return test.difference if test.p_value <= SHARES_LEVEL else 0
 
 
 @dataclass(frozen=True, repr=False)

@@ -47,6 +47,8 @@ class Watched:
     """Empty for `task_succeeded`."""
     version: str = FEEDBACK
     """Of the code that scored the reference. Other code's scores are not held against it."""
+    of_session: bool | None = None
+    """As the reference's scores have it."""
     reference_n: int = 0
     share: float = 0
     """Of the reference's sessions, how many have a score."""
@@ -72,11 +74,14 @@ class Watched:
         """A reference that has shrunk, as when old traces are deleted, changes nothing."""
         scores = reference.scores(name)
         scored = np.flatnonzero(~np.isnan(scores))
-        first = reference.items[scored[0]].scores.get(name)
-        evaluator, version = (first.evaluator, first.version) if first else ("", FEEDBACK)
-        if version == self.version and scored.size < self.reference_n:
+        given = [item.scores[name] for item in reference.take(scored).items if name in item.scores]
+        evaluator, version = (given[0].evaluator, given[0].version) if given else ("", FEEDBACK)
+        of_session = next((e.of_session for e in given if e.of_session is not None), None)
+        is_same = version == self.version and of_session in (None, self.of_session)
+        if is_same and scored.size < self.reference_n:
             return
-        self.scale, self.evaluator, self.version = scale, evaluator, version
+        self.scale, self.evaluator = scale, evaluator
+        self.version, self.of_session = version, of_session
         self.reference_n, self.share = scored.size, scored.size / scores.size
         merits, (low, high) = np.clip(scale.merit(scores[scored]), 0, 1), scale.bounds
         self.watch.aim(merits, margin / (high - low), alpha)
@@ -121,6 +126,10 @@ class MonitorState:
 
     def document(self) -> str:
         return encode(msgspec.to_builtins(self))
+
+    @property
+    def measures(self) -> set[tuple[str, str, bool | None]]:
+        return {(name, each.version, each.of_session) for name, each in self.metrics.items()}
 
     def open_alarm(self, metric: str) -> AlarmRow | None:
         return next((e for e in self.alarms if e.metric == metric and e.closed_at is None), None)

@@ -5,11 +5,13 @@ from typing import Unpack
 
 from evalbook import words
 from evalbook.analysis.monitoring import Monitoring
+from evalbook.analysis.traffic import release_rank
 from evalbook.api.client import Client, ClientLike, client_for
 from evalbook.api.comparing import read_margins, read_names
 from evalbook.api.passes import Monitor, Pass
 from evalbook.api.selections import Traces
 from evalbook.api.signatures import awaitable, takes_options
+from evalbook.api.traffic import load_traffic
 from evalbook.arguments import is_finite, read_name, require_alpha
 from evalbook.binding.steps import Evaluators, evaluator_steps
 from evalbook.engine.options import EngineOptions, Options
@@ -59,6 +61,7 @@ def monitor(
         )
     if read_name(project, "project") != reference.project:
         raise UsageError(f"The reference is of {reference.project!r}, and not of {project!r}.")
+    _require_all_traffic(reference, reference.wanted)
     home = reference.client if client is None else client_for(client)
     found = new_monitor(
         reference.wanted,
@@ -76,6 +79,19 @@ def monitor(
 
 async_monitor = awaitable(monitor)
 """`monitor`, with the same arguments, on the running event loop."""
+
+
+def _require_all_traffic(reference: Traces, wanted: TraceFilter) -> None:
+    """All later traffic is held against it, and a part of the traffic may always fare better."""
+    [first] = load_traffic(reference[:1])
+    releases = [key for key in first.chosen_by if release_rank(key) is not None]
+    is_a_part = bool(first.items) and len(releases) < len(wanted.attribute_hashes)
+    if is_a_part or wanted.text or wanted.status or wanted.scores:
+        raise UsageError(
+            "All later traffic is held against the reference, so one that is only a part of its "
+            "traffic would raise false alarms. Choose it by time, and perhaps by release. To watch "
+            "a part alone, send it to a project of its own."
+        )
 
 
 def new_monitor(
@@ -96,11 +112,6 @@ def new_monitor(
         raise UsageError(
             "The reference needs an end that has passed, such as until='2026-03-08'. What comes "
             "after it is watched."
-        )
-    if reference.status or reference.scores:
-        raise UsageError(
-            "A reference that is chosen by status or scores is better than its traffic was, and "
-            "would raise false alarms. Choose it by time and attributes."
         )
     if sample is not None and not (is_finite(sample) and 0 < sample <= 1):
         raise UsageError(f"sample is the share of sessions to score, such as 0.1, not {sample!r}.")

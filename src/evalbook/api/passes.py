@@ -132,7 +132,7 @@ class Pass:
         return self._monitor.load_reference()
 
     def _advance(self) -> None:
-        state, had = self._state, set(self._state.metrics)
+        state, had = self._state, self._state.measures
         idle = self._triage([*self._attempts, *self._news()])
         if self._is_reference_news:
             self._settle_reference()
@@ -146,7 +146,7 @@ class Pass:
         state.waiting |= {each.key: 0 for each in later}
         if self._is_reference_news:
             self._adopt_reference()
-        if self._row and state.metrics.keys() - had:  # Earlier sessions may have its scores too.
+        if self._row and state.measures - had:  # Earlier sessions may have such scores too.
             state.cursor, known = 0, known | state.waiting.keys()
             idle += self._triage(key for key in self._news() if key not in known)
         self._count(sorted(idle))
@@ -181,13 +181,22 @@ class Pass:
     def _settle_reference(self) -> None:
         if not self._row and not self._reference.items:
             raise UsageError("The reference has no traces. Choose a period that has some.")
+        scores = (each for item in self._reference.items for each in item.scores.values())
+        of_sessions = self._evaluators & {each.evaluator for each in scores if each.of_session}
+        if of_sessions and not (self._row or self._monitor.reference.sessions):
+            raise UsageError(
+                f"{min(of_sessions)!r} has scored the reference's sessions whole, and those scores "
+                "hide its scores of single requests. Watch sessions, or give it another name."
+            )
         self._score([each.id for each in self._reference.items])
         self._adopt_reference(reload=bool(self._evaluators))
 
     def _adopt_reference(self, *, reload: bool = True) -> None:
         if reload:
             vars(self).pop("_reference", None)
-        monitor, state, whole = self._monitor, self._state, self._reference
+        monitor, state = self._monitor, self._state
+        of_sessions = dict.fromkeys(self._evaluators, monitor.reference.sessions)
+        whole = self._reference.scored_alike(of_sessions)
         self._is_reference_news = False
         asked = [*(monitor.metrics or ()), *monitor.margins]
         if not self._problems:  # An evaluator that is down has yet to show its metrics' names.
@@ -263,8 +272,9 @@ class Pass:
         return working
 
     def _put_off(self, sessions: Traces, *, is_attempt: bool) -> None:
+        of_session = self._monitor.reference.sessions
         for each in sessions.outlines():
-            scores = each.scores.values()
+            scores = [e for e in each.scores.values() if e.is_like(of_session)]
             done = {e.evaluator for e in scores} - {e.evaluator for e in scores if e.errored}
             attempts = self._attempts.get(each.id, 0) + is_attempt
             if each.error is None and not done >= self._evaluators and attempts < _ATTEMPTS:
@@ -293,10 +303,10 @@ class Pass:
             metrics[name].note_counted(each)
 
     def _fair_score(self, session: TraceOutline, metric: str) -> float | None:
-        given = session.scores.get(metric)
-        if given and (given.errored or given.version != self._state.metrics[metric].version):
+        given, watched = session.scores.get(metric), self._state.metrics[metric]
+        if given and (given.errored or given.version != watched.version):
             return None
-        return score_of(session, metric)
+        return score_of(session, metric) if not given or given.is_like(watched.of_session) else None
 
     def _raise(self, alarm: AlarmRow) -> None:
         watched = self._state.metrics[alarm.metric]

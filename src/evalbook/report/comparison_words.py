@@ -19,7 +19,7 @@ from evalbook.rows.results import RunKey
 from evalbook.stats.means import MCNEMAR, SIGNED_RANKS
 from evalbook.stats.resampling import SWAP_TEST
 from evalbook.stats.tests import least_p
-from evalbook.values import canonical
+from evalbook.values import canonical, decode, encode
 
 MAX_SLICE_ROWS = 30
 _MAX_NAMED = 3
@@ -80,7 +80,8 @@ def settings(comparison: Comparison) -> str:
             canonical(side.params[name]) if name in side.params else None for side in (old, new)
         ]
         if texts[0] != texts[1]:
-            before, after = (words.name(each) if each else "unset" for each in texts)
+            # Encoded anew, since the canonical form escapes all but ASCII.
+            before, after = (words.name(encode(decode(e))) if e else "unset" for e in texts)
             changes.append(f"{words.name(name)} from {before} to {after}")
     if old.models and new.models and old.models != new.models:
         before, after = (words.name(", ".join(side.models)) for side in (old, new))

@@ -73,6 +73,12 @@ class Score(NamedTuple):
     label: str | None
     errored: bool
     span_count: int
+    of_session: bool | None = None
+    """Whether an evaluator saw a whole session or its turns. `None` if that is all the same."""
+
+    def is_like(self, of_session: bool | None) -> bool:
+        """A score of a whole conversation and the mean of its turns' are different measures."""
+        return of_session is None or self.of_session in (None, of_session)
 
 
 class TraceOutline(NamedTuple):

@@ -84,7 +84,7 @@ def _feedback(about: About, item: Json, project: str | None) -> Feedback:
     if not isinstance(result, dict):
         raise DataError("result takes an object with a score, a label or an explanation.")
     kind = read_kind(item.get("annotator_kind") or "HUMAN")
-    result = result | {"metadata": item.get("metadata") or {}}
+    result = result | {"metadata": item.get("metadata") or result.get("metadata") or {}}
     row = read_feedback(item.get("name"), kind, result, now())
     # An event that is logged has its span's id as its source too, so one replaces the other.
     identifier = hash_text(encode(item["identifier"])) if item.get("identifier") else ""

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, exists, select
@@ -24,6 +24,7 @@ from evalbook.rows.traces import (
     session_key,
 )
 from evalbook.store.callers import caller, not_yours
+from evalbook.store.paging import chunks
 from evalbook.store.sql.database import Database, upsert
 from evalbook.store.sql.sessions import (
     current,
@@ -35,6 +36,7 @@ from evalbook.store.sql.sessions import (
     turn_ids,
 )
 from evalbook.store.sql.tables import (
+    evaluations,
     project_states,
     runs,
     session_scores,
@@ -43,7 +45,7 @@ from evalbook.store.sql.tables import (
     trace_sessions,
     traces,
 )
-from evalbook.tracing.feedback import read_feedback_name
+from evalbook.tracing.feedback import ON_SPAN, read_feedback_name
 
 _ARRIVALS_PER_PAGE = 10_000
 _DAYS_WAITED = 30
@@ -102,8 +104,10 @@ class SqlScores:
         result, kind = given.result or EvaluationResult(), read_kind(given.kind)
         row = label_row(read_feedback_name(given.name), kind, result, now(), annotator)
         mine = feedback._replace(evaluation=row, source=f"@{person or ''}")
-        for problem in self.receive_feedback([mine]).values():
-            raise UsageError(problem)
+        with self.database.writing(create=True) as connection:
+            _require_same_kind(connection, mine)
+            for problem in put_feedback(connection, [mine]).values():
+                raise UsageError(problem)
         return annotator
 
     def receive_feedback(self, given: Sequence[Feedback | DataError]) -> dict[int, str]:
@@ -150,8 +154,7 @@ def put_feedback(connection: Connection, given: Sequence[Feedback | DataError]) 
         except DataError as error:
             problems[at] = str(error)
     targets = {row.target for row in rows.values()}
-    homes, query = _homes(connection, targets), select(runs.c.trace_id)
-    of_runs = {trace_id for (trace_id,) in rows_among(connection, query, runs.c.trace_id, targets)}
+    homes, of_runs = _homes(connection, targets), traces_of_experiments(connection, targets)
     versions = functools.cache(functools.partial(current_versions, connection))
     for at, (target, *_, said) in rows.items():
         if target in of_runs:
@@ -164,6 +167,12 @@ def put_feedback(connection: Connection, given: Sequence[Feedback | DataError]) 
     _put_latest(connection, [row for at, row in rows.items() if at not in problems])
     refresh_sessions(connection, {session for _, session in homes.values()})
     return dict(sorted(problems.items()))
+
+
+def traces_of_experiments(connection: Connection, trace_ids: Collection[str]) -> set[str]:
+    """Those that a run or an evaluation names."""
+    keys = runs.c.trace_id, evaluations.c.trace_id
+    return {id for key in keys for (id,) in rows_among(connection, select(key), key, trace_ids)}
 
 
 def claim_feedback(connection: Connection, rows: Sequence[TraceRow], of: Iterable[SpanRow]) -> None:
@@ -182,7 +191,23 @@ def drop_unclaimed_feedback(connection: Connection) -> None:
         ~exists().where(key == column.target) for key in (traces.c.trace_id, trace_sessions.c.id)
     )
     is_old = column.end_time < now() - _DAYS_WAITED * DAY
-    connection.execute(trace_scores.delete().where(column.version == FEEDBACK, is_old, *homeless))
+    delete = trace_scores.delete().where(column.version == FEEDBACK, is_old, *homeless)
+    dropped = connection.execute(delete.returning(column.target, column.source)).all()
+    # The late spans that brought it are in no trace, and have the same words.
+    carried = {target for target, source in dropped if source.startswith(ON_SPAN)}
+    for chunk in chunks(carried - traces_of_experiments(connection, carried)):
+        connection.execute(spans.delete().where(spans.c.trace_id.in_(chunk)))
+
+
+def _require_same_kind(connection: Connection, feedback: Feedback) -> None:
+    """As on a run, a model's label must not replace a person's, nor be mixed into their mean."""
+    given, target = feedback.evaluation, _target(connection, feedback)
+    query = select(trace_scores.c.kind).filter_by(target=target, name=given.name, version=FEEDBACK)
+    if other := connection.scalar(query.where(trace_scores.c.kind != given.kind).limit(1)):
+        raise UsageError(
+            f"On this {feedback.about}, {given.name!r} is of kind {other}, not {given.kind}. "
+            f"Pass kind={other!r}, or give the label another name."
+        )
 
 
 def _waiting(about: str, id: str) -> str:
@@ -222,12 +247,12 @@ def _put_latest(connection: Connection, rows: list[ScoreRow]) -> None:
     stored = scores_of(connection, {row.target for row in rows}).values()
     known = [row for each in stored for row in each if row.version == FEEDBACK]
     in_time = sorted([*known, *rows], key=lambda row: row.evaluation.end_time)
-    latest = {(row.target, row.evaluation.name, row.source): row for row in in_time}
-    _upsert(connection, latest.values())
-    for (target, name, source), row in latest.items():
-        if row.evaluation.is_withdrawn:
-            key = {"target": target, "name": name, "version": FEEDBACK, "source": source}
-            connection.execute(trace_scores.delete().filter_by(**key))
+    latest = {(e.target, e.evaluation.name, e.source.removeprefix(ON_SPAN)): e for e in in_time}
+    standing = [row for row in latest.values() if not row.evaluation.is_withdrawn]
+    for target, version, source, _, said in set(known).difference(standing):
+        key = {"target": target, "name": said.name, "version": version, "source": source}
+        connection.execute(trace_scores.delete().filter_by(**key))
+    _upsert(connection, standing)
 
 
 def _upsert(connection: Connection, rows: Iterable[ScoreRow]) -> None:

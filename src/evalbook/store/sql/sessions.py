@@ -119,13 +119,13 @@ def read_outlines(connection: Connection, ids: list[str], sessions: bool) -> lis
         for name, row in scores_by_name(rows, id).items():
             said = row.evaluation
             is_own = row.target == id
-            answer = (
-                said.kind,
-                said.score,
-                said.label,
-                bool(said.error) if is_own else name in errored,
+            is_either = row.version == FEEDBACK or outline.session_id is None
+            outline.scores[name] = Score(
+                *(said.evaluator, row.version, said.kind, said.score, said.label),
+                errored=bool(said.error) if is_own else name in errored,
+                span_count=row.span_count,
+                of_session=None if is_either else sessions and is_own,
             )
-            outline.scores[name] = Score(said.evaluator, row.version, *answer, row.span_count)
     return [found[id] for id in ids if id in found]
 
 
@@ -151,7 +151,17 @@ def refresh_sessions(connection: Connection, keys: Collection[str]) -> None:
         for key, number in numbers.items()
     )
     upsert(connection, trace_sessions, rows)
+    # What has failed is never scored again, so a score from before that would stand for ever.
+    failed = {turn.id for each in turns.values() for turn in each if turn.failed}
+    drop_evaluators_scores(connection, failed | {key for key in spoken if spoken[key].failed})
     _refresh_scores(connection, keys, turns)
+
+
+def drop_evaluators_scores(connection: Connection, targets: Iterable[str]) -> None:
+    """Feedback stays."""
+    delete = trace_scores.delete().where(trace_scores.c.version != FEEDBACK)
+    for chunk in chunks(targets):
+        connection.execute(delete.where(trace_scores.c.target.in_(chunk)))
 
 
 def _numbered(connection: Connection, sessions: dict[str, str]) -> dict[str, int]:

@@ -24,9 +24,19 @@ from evalbook.rows.traces import FEEDBACK, Feedback, ProjectOutline, TraceFilter
 from evalbook.store.paging import chunks
 from evalbook.store.protocol import PAGE_ROWS, TraceOrder
 from evalbook.store.sql.database import Database, read_page, upsert
-from evalbook.store.sql.scores import claim_feedback, drop_unclaimed_feedback, put_feedback
+from evalbook.store.sql.scores import (
+    claim_feedback,
+    drop_unclaimed_feedback,
+    put_feedback,
+    traces_of_experiments,
+)
 from evalbook.store.sql.search import Search
-from evalbook.store.sql.sessions import current_versions, refresh_sessions, rows_among
+from evalbook.store.sql.sessions import (
+    current_versions,
+    drop_evaluators_scores,
+    refresh_sessions,
+    rows_among,
+)
 from evalbook.store.sql.tables import (
     evaluations,
     projects,
@@ -239,10 +249,11 @@ def hand_over_traces(connection: Connection, batches: Sequence[Batch]) -> None:
 
 
 def _remove(connection: Connection, trace_ids: Collection[str]) -> list[str]:
-    """With their scores, and those of sessions that have no other trace. Returns those found."""
+    """With their scores, and all that judged them as part of a session. Returns those found."""
     delete = traces.delete().where(traces.c.trace_id.in_(trace_ids))
     rows = connection.execute(delete.returning(traces.c.trace_id, traces.c.session)).all()
     if sessions := {row.session for row in rows}:
+        drop_evaluators_scores(connection, sessions)
         refresh_sessions(connection, sessions)
         target = trace_scores.c.target
         is_over = target.in_(sessions) & ~exists().where(trace_sessions.c.id == target)
@@ -253,10 +264,7 @@ def _remove(connection: Connection, trace_ids: Collection[str]) -> list[str]:
 
 def _put_traces(connection: Connection, whole: Mapping[str, Sequence[SpanRow]]) -> list[str]:
     taken = {id for id, each in whole.items() if any(span.experiment_id for span in each)}
-    for table in (runs, evaluations):
-        taken.update(
-            connection.scalars(select(table.c.trace_id).where(table.c.trace_id.in_(list(whole))))
-        )
+    taken |= traces_of_experiments(connection, whole)
     if taken:
         _remove(connection, taken)
     own = {id: each for id, each in whole.items() if id not in taken}
