@@ -121,6 +121,26 @@ def test_no_held_out_example_nor_a_copy_reaches_the_writer_or_the_search(has_spl
 
 
 @slow
+@pytest.mark.parametrize("reads", ["metadata", "dataset_row", "instruction"])
+def test_a_copy_with_an_id_of_its_own_stays_on_one_side(reads):
+    tasks = {
+        "metadata": lambda input, metadata, prompt: lucky(input, prompt),
+        "dataset_row": lambda dataset_row, prompt: lucky(dataset_row["input"], prompt),
+        "instruction": lambda input, metadata, prompt: lucky(metadata["text"], prompt),
+    }
+    examples = [
+        each | {"id": f"r{n}", "metadata": {"row": n}} for n, each in enumerate(questions(45) * 2)
+    ]
+    if reads == "instruction":  # One input for all is no sign of a copy.
+        examples = [e | {"input": "Answer.", "metadata": {"text": e["input"]}} for e in examples]
+    found = optimize(examples, tasks[reads], llm=(writer := Writer(rephrased)), max_runs=200)
+    runs = eb.get_experiment(found.id).runs.values()
+    held_out = Counter(int(run.dataset_example_id[1:]) % 45 for run in runs)
+    assert list(held_out.values()) == [2] * 15
+    assert writer.questions and not numbers_in(writer.questions) & held_out.keys()
+
+
+@slow
 def test_each_further_use_of_held_out_examples_is_tested_more_strictly():
     optimize(llm=Writer(lambda question: "No."))  # It finds nothing, and so uses none.
     first, second = optimize(), optimize(questions(123), name="other")
@@ -165,6 +185,8 @@ def test_an_unsound_rewrite_costs_no_run(reply, cli):
         ("{a} {b}", "{a}", False),
         ("{a}", "{a} {b}", False),
         ("{a}", "{{a}}", False),
+        ("{} or {}", "{}", False),
+        ("{} or {}", "{} and {}", True),
         ("{a}", '{a} as {"x": 1}', False),
         ("{a}", '{a} as {{"x": 1}}', True),
         ("{a}", "{a} :-}", False),

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _SPACING = re.compile(r"\s|\\[nrt]")
 """In JSON."""
 _MOST_TO_LEARN_FROM = 300
 """The writer sees three at a time, so few searches get through more."""
+_MOST_COPIES = 3
 _LEAST_TO_SEARCH = 12
 _LIKELY_GAIN = 0.1
 _CHANGED_SHARE = 0.2
@@ -73,13 +75,15 @@ def arranged(plan: Plan, max_runs: int | None, home: Store, log: Log) -> Experim
 
 def _divide(store: Store, record: ExperimentRecord) -> _Division:
     """Hold out the split `test`, or else a third. Copies and clusters stay on one side."""
-    ids, is_test, contents = [], [], []
+    ids, is_test, contents, inputs = [], [], [], []
     for row in by_position(store.examples, record.selection):
         ids.append(row.id)
         is_test.append(_TEST in decode(row.splits))
         contents.append(_content(row, record.task.reads or ()))
+        inputs.append(_content(row, ["input"]))
     clusters = own_clusters(Outlines(store, record))
-    groupings = [numbered(contents), *([] if clusters is None else [clusters])]
+    groupings = [numbered(contents), numbered(_telling(inputs))]
+    groupings += [] if clusters is None else [clusters]
     wanted = 0 if any(is_test) else round(len(ids) / 3)
     held_out: list[int] = []
     others: list[int] = []
@@ -113,6 +117,15 @@ def _content(row: ExampleRow, reads: Iterable[str]) -> str | None:
     if all(each in (None, "", {}) for each in values):
         return None
     return hash_text(_SPACING.sub("", canonical(values)).casefold())
+
+
+def _telling(inputs: list[str | None]) -> list[str | None]:
+    """A copy may have an id of its own in its metadata or row, so its input alone marks it.
+
+    But an input that many examples share is an instruction, and their content is elsewhere.
+    """
+    counts, most = Counter(inputs), max(_MOST_COPIES, len(inputs) // 10)
+    return [each if counts[each] <= most else None for each in inputs]
 
 
 def _for_learning_and_scoring(ids: list[str], runs: int | None) -> tuple[list[str], list[str]]:

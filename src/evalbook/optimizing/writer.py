@@ -48,10 +48,15 @@ def _format_fields(text: str) -> set[str] | None:
     return {f"{{{name}}}" for name in names} if is_sound else None
 
 
+def _unnamed(text: str) -> int:
+    """Each `{}` takes a value of its own."""
+    return sum(name == "" for _, name, _, _ in string.Formatter().parse(text))
+
+
 def keeps_placeholders(old: str, new: str) -> bool:
     """If `str.format` can fill in the old text, a stray brace in the new one would break it."""
     if fields := _format_fields(old):
-        return _format_fields(new) == fields
+        return _format_fields(new) == fields and _unnamed(new) == _unnamed(old)
     return set(_PLACEHOLDER.findall(new)) == set(_PLACEHOLDER.findall(old))
 
 
