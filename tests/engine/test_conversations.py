@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import dataclasses
 import json
 import signal
 import sqlite3
@@ -9,6 +10,7 @@ import time
 
 import anthropic
 import openai
+import pydantic
 import pytest
 from servers import postgres, served  # noqa: F401
 from support import ROOT, completion, message, only_run, outputs, run, wait_until
@@ -96,6 +98,11 @@ def appending(history):
     return [{"role": "system", "content": "Be kind."}, *history]
 
 
+def retrieving(history):
+    history[-1]["content"] += " HIDDEN documents"
+    return history + STEPS
+
+
 def streaming(messages):
     yield from ("Do", None, "ne.")
 
@@ -109,6 +116,7 @@ async def async_streaming(messages):
     [
         (lambda messages: STEPS, STEPS),
         (appending, STEPS),
+        (retrieving, STEPS),
         (streaming, STEPS[2:]),
         (async_streaming, STEPS[2:]),
         (lambda _: openai.types.chat.ChatCompletionMessage(**STEPS[2]), STEPS[2:]),
@@ -299,19 +307,78 @@ def test_each_attempt_has_its_own_state_which_is_cleaned_up(kind, is_async, monk
     assert cleaned == [["one"], ["one", "two"]]
 
 
-def test_a_setup_that_fails_or_shares_its_state_leaves_runs_missing(log):
-    shared = {}
-
+def test_a_setup_that_fails_leaves_runs_missing(log):
     def twice():
         yield from (1, 2)
 
-    for setup, missing, problem in [
-        (lambda: shared, 1, "gave two runs the same dict"),
-        (lambda: 1 / 0, 2, "ZeroDivisionError"),
-        (twice, 2, "exactly once"),
-    ]:
+    for setup, problem in [(lambda: 1 / 0, "ZeroDivisionError"), (twice, "exactly once")]:
         summary = run(SCRIPT, eb.simulate(echo, setup=setup), repetitions=2, logger=log).summary()
-        assert (summary.missing, summary.failed) == (missing, 0) and problem in log.errors[-1]
+        assert (summary.missing, summary.failed) == (2, 0) and problem in log.errors[-1]
+
+
+@dataclasses.dataclass
+class Shop:
+    refunds: list
+
+
+class Ledger(pydantic.BaseModel):
+    shop: Shop
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize(
+    "copied", [lambda s: s, lambda s: {"it": s.refunds}, lambda s: Ledger(shop=s)]
+)
+def test_one_runs_change_never_counts_for_another(copied, concurrency, log):
+    def refunding(messages, state, repetition):
+        shop.refunds += [17] * (repetition == 1)
+        return "Done."
+
+    shop = Shop([])
+    chat = eb.simulate(refunding, setup=lambda: copied(shop))
+    found = run(SCRIPT, chat, repetitions=3, concurrency=concurrency, logger=log)
+    others = [each.output for each in found.runs.values() if each.repetition > 1]
+    assert "17" not in str(others) and found.summary().failed == 0
+    assert len(others) == 2 or "gave two runs the same" in log.errors[0]
+
+
+def test_runs_may_share_what_none_of_them_changes():
+    def refunding(messages, state):
+        state["refunds"].append(17)
+        return "Done."
+
+    prices = {"lamp": [5]}
+    chat = eb.simulate(refunding, setup=lambda: {"prices": prices, "refunds": []})
+    states = [each["state"] for each in outputs(run(SCRIPT, chat, repetitions=2))]
+    assert states == [{"prices": prices, "refunds": [17, 17]}] * 2
+
+
+def test_a_sync_setup_does_not_stall_the_async_agents_of_other_runs():
+    tenant, has_answered = contextvars.ContextVar("tenant"), threading.Event()
+
+    def setup(repetition):
+        token = tenant.set(f"Tenant {repetition}")
+        yield repetition == 2 or has_answered.wait(5)
+        tenant.reset(token)
+
+    async def agent(messages):
+        has_answered.set()
+        return tenant.get()
+
+    found = outputs(run(SCRIPT, eb.simulate(agent, setup=setup), repetitions=2, concurrency=2))
+    assert [(said(e)[1], e["state"]) for e in found] == [("Tenant 1", True), ("Tenant 2", True)]
+
+
+def test_a_sync_agent_sees_the_context_of_an_async_setup():
+    tenant = contextvars.ContextVar("tenant", default="Everyone's")
+
+    async def setup():
+        token = tenant.set("Its own")
+        yield
+        tenant.reset(token)
+
+    [output] = outputs(run(SCRIPT, eb.simulate(lambda messages: tenant.get(), setup=setup)))
+    assert said(output)[1] == "Its own"
 
 
 def test_a_state_that_is_not_json_is_left_out():
@@ -440,6 +507,22 @@ def test_max_cost_counts_the_user_too(model):
     chat = eb.simulate(model_agent, model="customer")
     found = run(BRIEFS, chat, repetitions=9, concurrency=1, prices=PRICES, max_cost=0.8)
     assert len(found.runs) == 2 and found.summary().status == "STOPPED"
+
+
+@pytest.mark.slow
+def test_the_calls_of_a_run_that_is_left_missing_stay_in_the_totals(model, log):
+    def falling_silent(body):
+        is_silent = body["model"] == "customer" and "You: " in body["messages"][-1]["content"]
+        return completion("", "customer", 100, 50) if is_silent else two_turns(body)
+
+    model.respond, chat = falling_silent, eb.simulate(model_agent, model="customer")
+    found = run(BRIEFS, chat, prices=PRICES, logger=log)
+    assert found.summary().evaluator_usage.cost == pytest.approx(4 * 0.15 + 15e-6)
+    for model.respond in (falling_silent, two_turns):
+        summary = eb.resume_experiment(found, chat, progress=False, prices=PRICES).summary()
+    asked = sum(each["model"] == "customer" for each in model.requests)
+    assert summary.evaluator_usage.input_tokens == 100 * asked + 2 * 10
+    assert (summary.missing, summary.task_usage.input_tokens) == (0, 20)
 
 
 @pytest.mark.slow

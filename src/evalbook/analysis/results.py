@@ -237,7 +237,7 @@ def _load_usage(
     store: Store, record: ExperimentRecord
 ) -> tuple[dict[str, Floats], list[MetricOutline]]:
     usual = dict.fromkeys(UsageColumns._fields[2:-1], 0.0) | {"first_output": np.nan}
-    harness = []
+    harness = [_harness_outline([record.wasted], [None])] if record.wasted else []
     grids = {name: _SparseGrid(record, value) for name, value in usual.items()}
     for cells, page in _pages(record, functools.partial(store.usage_columns, record.id)):
         found = {name: np.array(getattr(page, name), dtype=float) for name in grids}
@@ -249,14 +249,15 @@ def _load_usage(
         for name, values in found.items():
             if not np.array_equal(values, np.full_like(values, usual[name]), equal_nan=True):
                 grids[name].put(cells, values)
-        harness += [_harness_outline(page)] if any(page.harness_spending) else []
+        if any(page.harness_spending):
+            harness.append(_harness_outline(page.harness_spending, page.ordinal))
     return {name: grid.values for name, grid in grids.items()}, harness
 
 
-def _harness_outline(page: UsageColumns) -> MetricOutline:
-    spent = list(map(Spending.from_text, page.harness_spending))
+def _harness_outline(texts: Sequence[str | None], ordinals: Sequence[int | None]) -> MetricOutline:
+    spent = list(map(Spending.from_text, texts))
     total = functools.reduce(Spending.plus, spent)
-    unpriced = [at for at, each in zip(page.ordinal, spent, strict=True) if each.cost is None]
+    unpriced = [at for at, each in zip(ordinals, spent, strict=True) if each.cost is None]
     return MetricOutline(
         HARNESS,
         HARNESS,
@@ -266,7 +267,7 @@ def _harness_outline(page: UsageColumns) -> MetricOutline:
         total.output_tokens,
         sum(each.cost or 0 for each in spent),
         len(unpriced),
-        min(unpriced, default=None),
+        min((at for at in unpriced if at is not None), default=None),
         total.spent,
         total.cached_calls or 0,
         total.cached_age,

@@ -11,6 +11,7 @@ from typing import Any
 from evalbook.binding.evaluator import Identity
 from evalbook.binding.signature import TASK_OFFER, Binding, Offer, bind, name_of, parameters_of
 from evalbook.binding.simulated import USER, Simulated
+from evalbook.conversations.sharing import States
 from evalbook.conversations.stage import Stage
 from evalbook.conversations.users import PROMPT, Said, is_script, next_from_model, require_playable
 from evalbook.engine.harness import current_task, harness_named
@@ -26,7 +27,8 @@ AGENT_OFFER = Offer("agent", ("messages", "state", *TASK_OFFER.names), "messages
 SETUP_OFFER = TASK_OFFER._replace(role="setup")
 
 _NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-_last_states: "weakref.WeakKeyDictionary[Simulation, object]" = weakref.WeakKeyDictionary()
+# Not on the task, which is fingerprinted and sent to workers.
+_states: "weakref.WeakKeyDictionary[Simulation, States]" = weakref.WeakKeyDictionary()
 
 
 def simulate(
@@ -112,7 +114,8 @@ class Simulation(Simulated):
 
     async def __call__(self, input: Json, **given: Any) -> dict[str, Json]:
         require_playable(input, self._model, "The input")
-        (agent, setup), stage = self._bound(given), Stage(self.agent)
+        agent, setup = self._bound(given)
+        stage = Stage(self.agent, _states.setdefault(self, States()))
         messages: Messages = []
         if call := current_task():
             call.output_so_far = {"messages": messages}
@@ -123,14 +126,13 @@ class Simulation(Simulated):
             return stage.state if name == "state" else copy.deepcopy(values[name])
 
         async with stage.set_up(setup and functools.partial(setup, value_of)):
-            self._require_new(stage.state)
             for turn in range(self._max_turns + 1):
                 said = await self._next(input, messages, turn, stage)
                 if not said.text or turn == self._max_turns:
                     break
                 messages.append({"role": "user", "content": said.text})
                 reply = await stage.reply(functools.partial(agent, value_of))
-                messages += _new_messages(reply, said.text)
+                messages += _new_messages(reply, messages)
                 if said.is_last:
                     break
         ended = "user" if said.is_last else "max_turns"
@@ -157,16 +159,6 @@ class Simulation(Simulated):
             setup = functools.partial(its_binding.call, function)
         return functools.partial(binding.call, agent), setup
 
-    def _require_new(self, state: object) -> None:
-        if isinstance(state, dict | list | set):
-            last, _last_states[self] = _last_states.get(self), state
-            if state is last:
-                with harness_named("Setup"):
-                    raise UsageError(
-                        f"The setup gave two runs the same {type(state).__name__}. Make a new one "
-                        "in each call, as with copy.deepcopy."
-                    )
-
 
 def _bind(
     function: Callable[..., Any], offer: Offer, given: Mapping[str, Any]
@@ -184,14 +176,14 @@ def _bind(
     return function, bind(function, name_of(function), offer)
 
 
-def _new_messages(reply: object, asked: str) -> Messages:
+def _new_messages(reply: object, earlier: Messages) -> Messages:
     """An agent may also return the whole conversation, with its reply at the end."""
     if isinstance(reply, str):
         return [{"role": "assistant", "content": reply}]
     value = to_json(reply, "The agent's reply")
     messages = value if isinstance(value, list) else [value]
     turns = turns_of(messages)
-    start = max((at + 1 for at, turn in enumerate(turns) if turn == Turn("user", asked)), default=0)
+    start = _start_of_reply(turns, turns_of(earlier))
     if len(turns) != len(messages) or not any(each.role == "assistant" for each in turns[start:]):
         raise DataError(
             "The agent must return its reply as text, or as messages such as "
@@ -202,3 +194,15 @@ def _new_messages(reply: object, asked: str) -> Messages:
         {key: each for key, each in message.items() if each is not None or key == "content"}
         for message in messages[start:]
     ]
+
+
+def _start_of_reply(turns: list[Turn], earlier: list[Turn]) -> int:
+    """After the user's last message, to which the agent may have added, as for retrieval.
+
+    Some APIs give a tool's result the user's role too.
+    """
+    asked = earlier[-1].text
+    theirs = [at for at, (role, text) in enumerate(turns) if role == "user" and text[:1] != "←"]
+    if same := [at for at in theirs if turns[at].text == asked and at >= len(earlier) - 1]:
+        return same[-1] + 1
+    return theirs[-1] + 1 if theirs and turns[0].role != "assistant" else 0

@@ -9,6 +9,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from evalbook.binding.signature import is_async
+from evalbook.conversations.sharing import Part, States, require_unshared
 from evalbook.engine.calls import Stream
 from evalbook.engine.executor import CLEANUP_SECONDS
 from evalbook.engine.harness import harness_named
@@ -18,21 +19,22 @@ from evalbook.values import Json, to_json
 
 
 class Stage:
-    """The state is made, used and cleaned up where the agent runs: on the loop, or on one thread.
+    """Async code runs on the loop, and all sync code on one thread, as SQLite's connections need.
 
-    A connection such as SQLite's works on no other.
+    On the loop, a sync setup would stall other conversations, and pass for their agents' latency.
     """
 
     state: Any = None
     _generator: Any = None
     _running: "asyncio.Future[Any] | None" = None
 
-    def __init__(self, agent: Callable[..., Any]) -> None:
+    def __init__(self, agent: Callable[..., Any], states: States) -> None:
         self.ending: dict[str, Json] = {}
         """`state` as it was at the end, if that is JSON."""
+        self._states = states
         self._is_on_loop = is_async(agent) or inspect.isasyncgenfunction(agent)
         self._thread, self._other_thread = Threads(), Threads()
-        self._context = contextvars.copy_context()  # What the setup sets, the agent sees.
+        self._inherited, self._context = contextvars.copy_context(), contextvars.copy_context()
 
     @contextlib.asynccontextmanager
     async def set_up(self, setup: Callable[[], Any] | None) -> AsyncIterator[None]:
@@ -40,9 +42,11 @@ class Stage:
             try:
                 if setup:
                     self.state = await self._apart("Setup", self._begin, setup)
+                    self._share_context()
+                    parts = await self._apart("Start state", self._states.admit, self.state)
                 yield
                 if setup:
-                    self.ending = await self._apart("End state", _as_json, self.state)
+                    self.ending = await self._apart("End state", self._end, parts)
             except BaseException:
                 with contextlib.suppress(Exception):  # The first error is the one that tells.
                     await self._clean_up()
@@ -51,7 +55,7 @@ class Stage:
                 self.ending = {"state": returned}
 
     async def reply(self, agent: Callable[[], Any]) -> Any:
-        value = await self._call(agent)
+        value = agent() if self._is_on_loop else await self._call(agent)
         value = await value if inspect.isawaitable(value) else value
         if isinstance(value, GeneratorType):
             return (await self._call(Stream().read, value)).output()
@@ -73,6 +77,20 @@ class Stage:
             return made
         self._generator = made
         return _first(made) if isinstance(made, GeneratorType) else _async_first(made)
+
+    def _share_context(self) -> None:
+        """What the setup has set, the agent sees, wherever each of them runs."""
+        for variable, value in self._context.items():
+            if variable not in self._inherited or self._inherited[variable] is not value:
+                variable.set(value)
+        for variable, value in contextvars.copy_context().items():
+            self._context.run(variable.set, value)
+
+    def _end(self, parts: list[Part]) -> dict[str, Json]:
+        require_unshared(parts)
+        with contextlib.suppress(DataError):
+            return {"state": to_json(self.state, "state")}
+        return {}
 
     async def _clean_up(self) -> Json:
         """Returns what the generator does."""
@@ -106,8 +124,6 @@ class Stage:
             except BaseException as error:  # The pool would turn a SystemExit into a cancellation.
                 return None, error
 
-        if self._is_on_loop:
-            return function(*arguments)
         self._running = self._thread.run(outcome)
         value, error = await asyncio.shield(self._running)
         if error:
@@ -144,9 +160,3 @@ async def _async_rest(generator: Any) -> None:
     async with contextlib.aclosing(generator):
         async for _ in generator:
             raise UsageError(_YIELD_ONCE)
-
-
-def _as_json(state: object) -> dict[str, Json]:
-    with contextlib.suppress(DataError):
-        return {"state": to_json(state, "state")}
-    return {}

@@ -346,6 +346,8 @@ class Worker:
         """Returns `False` if the harness failed, which leaves the run for a resume."""
         failure, example_id = attempt.failure, run.job.example.id
         if failure and failure.in_harness:
+            stats = self.plan.stats
+            stats.wasted = stats.wasted.plus(run.harness_spending).plus(spending)
             self.warnings.once(
                 (HARNESS, failure.kind),
                 f"The harness of the {step.title} failed on example {example_id!r}, so that run "

@@ -12,6 +12,7 @@ from evalbook.engine.interrupts import Reason
 from evalbook.engine.plans import Plan, already_running
 from evalbook.records import ExperimentStatus
 from evalbook.rows.experiments import Code, ExperimentRecord, Owner, StopReason, Total
+from evalbook.rows.results import Spending
 from evalbook.tracing.prices import Prices
 
 
@@ -77,6 +78,7 @@ class Lease:
             record,
             evaluators=evaluators,
             totals=totals,
+            wasted=Spending.from_text(record.wasted).plus(plan.stats.wasted).to_text(),
             status=status,
             stop_reason=stop_reason,
             owner=None,

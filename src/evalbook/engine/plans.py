@@ -52,6 +52,8 @@ class RunStats:
     """Each metric's sum and count."""
     task_spending: Spending = field(default_factory=Spending)
     evaluator_spending: Spending = field(default_factory=Spending)
+    wasted: Spending = field(default_factory=Spending)
+    """The part of that which no run holds, since its harness failed."""
     final_record: ExperimentRecord | None = None
     """As the engine left it, also when the call raised."""
 

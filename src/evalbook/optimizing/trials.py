@@ -134,6 +134,7 @@ class Trials:
             params=params,
             search=None,
             part_of_search=whole.id,
+            wasted=None,
             owner=None,
         )
 
@@ -171,6 +172,7 @@ class Trials:
 
     def _count_stored(self, record: ExperimentRecord) -> None:
         store = self._entry.store
+        self._count(record, 0, Spending.from_text(record.wasted))
         for page in run_pages(store, RunQuery(record.id)):
             for run in page:
                 self._count(record, 1, run.spending.plus(Spending.from_text(run.harness_spending)))

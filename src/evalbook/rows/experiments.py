@@ -229,6 +229,8 @@ class ExperimentRecord:
     """Where the command line loaded each summary evaluator from."""
     prices: dict[str, tuple[float, float]] | None = None
     """The user's own, from every call that ran it. Format 0001 did not keep them."""
+    wasted: str | None = None
+    """From `Spending.to_text`: the calls of the runs that an error of the harness left missing."""
     status: ExperimentStatus
     """As last written. `store.liveness.status_of` also notices a dead process."""
     stop_reason: StopReason | None = None
