@@ -9,6 +9,7 @@ import threading
 import time
 
 import anthropic
+import httpx
 import openai
 import pydantic
 import pytest
@@ -16,6 +17,7 @@ from servers import postgres, served  # noqa: F401
 from support import ROOT, completion, message, only_run, outputs, run, wait_until
 
 import evalbook as eb
+from evalbook.server.phoenix.shapes import global_id
 
 BRIEF = "Your SECRET order is 17."
 BRIEFS = [{"id": "a", "input": BRIEF}]
@@ -587,6 +589,9 @@ def test_the_harness_stays_apart_in_postgres_behind_a_server(model, postgres):  
     with served(postgres) as url:
         found = run(BRIEFS, eb.simulate(model_agent, model="customer"), prices=PRICES, client=url)
         summary, only = found.summary(), only_run(found)
+        address = f"{url}/v1/experiments/{global_id('Experiment', found.id)}/json"
+        [for_phoenix] = httpx.get(address).json()
+    assert for_phoenix["latency_ms"] == pytest.approx(1000 * summary.latency_p50)
     assert (summary.task_usage.input_tokens, summary.evaluator_usage.input_tokens) == (20, 300)
     assert 0 < summary.latency_p50 < (only.end_time - only.start_time).total_seconds()
 

@@ -152,7 +152,7 @@ def test_each_further_use_of_held_out_examples_is_tested_more_strictly():
 
 
 @slow
-def test_a_search_is_one_entry_which_is_deleted_whole(cli):
+def test_a_search_is_one_entry_which_is_copied_and_deleted_whole(cli):
     found = optimize()
     [entry] = eb.list_experiments()
     assert (entry.id, entry.params, entry.status) == (found.id, found.params, "COMPLETED")
@@ -162,6 +162,9 @@ def test_a_search_is_one_entry_which_is_deleted_whole(cli):
     assert "reply <" in cli("experiments", "show", entry.name, "--limit", 1).stdout
     with pytest.raises(eb.UsageError, match="belongs to an optimisation"):
         eb.resume_experiment(found.candidates[1].experiment_id, answer)
+    cli("copy", entry.name, "team.db")
+    shown = cli("experiments", "show", entry.name, "--json", "--client", "team.db").stdout
+    assert json.loads(shown) == found.to_dict() and len(eb.list_experiments(client="team.db")) == 1
     eb.delete_experiment(entry)
     assert records() == []
 

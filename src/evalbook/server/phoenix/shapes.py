@@ -221,7 +221,7 @@ def exported_run(
         "input": decode(example.input),
         "reference_output": expected_of(example),
         "output": decode(row.output),
-        "latency_ms": (row.end_time - row.start_time) / 1000,
+        "latency_ms": (row.end_time - row.start_time - (row.harness_time or 0)) / 1000,
         "prompt_token_count": row.input_tokens if row.model_calls else None,
         "completion_token_count": row.output_tokens if row.model_calls else None,
         "annotations": list(map(_annotation, evaluations)),
