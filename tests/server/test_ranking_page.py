@@ -39,6 +39,7 @@ def test_from_the_dataset_to_the_ranking_and_on_to_a_comparison(browser, home, w
     size = {"viewport": {"width": width, "height": 800}}
     with served(str(home / "store.db")) as url, visiting(browser, url, **size) as page:
         page.goto(f"/datasets/{found.experiments[0].dataset_id}")
+        page.get_by_role("link", name="variants").click()
         expect(page.locator("tbody tr").first).to_contain_text("$10.00")
         expect(page.locator("td[data-name=prompt]").first).to_have_text("長い")
         page.get_by_role("link", name="the sweep s").click()

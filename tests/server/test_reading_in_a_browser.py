@@ -208,7 +208,9 @@ def test_variants_with_long_values_can_be_told_apart(page):
     scores = {"ok": lambda output: True}
     found = eb.sweep(dataset, lambda input, model, prompt: 1, scores, grid=grid, progress=False)
     page.goto(f"/datasets/{dataset.id}")
-    for place in (".experiments tbody th", "[name=baseline] option", ".under div"):
+    page.get_by_role("link", name="2 variants").click()
+    page.wait_for_url("**?q=*")
+    for place in (".experiments tbody th", "[name=baseline] option", "[name=series] option"):
         assert len(set(page.locator(place).all_inner_texts())) == 2
     assert set(page.locator("[data-name=model]").all_inner_texts()) == {"…llama-8b", "…llama-70b"}
     page.set_viewport_size({"width": 390, "height": 800})

@@ -121,7 +121,6 @@ def test_headings_sort_and_previous_walks_back(page, cli):
         it = replayed([{"a": n, "b": b} for n, b in enumerate(scores)], fields("a", "b"), name=name)
     page.goto(f"/datasets/{it.dataset_id}")
     assert (order("b"), order("b")) == (["top", "mid", "low"], ["low", "mid", "top"])
-    expect(page.locator(".under").first.locator("div")).to_have_text(["mid", "top", "low"])
 
     page.goto("/experiments/mid/runs?metric=a&max=1")
     assert order("b") == ["1", "0"]

@@ -112,7 +112,7 @@ def audit(
 
     >>> sums = create_dataset("sums", [{"id": "a", "input": [1, 1], "expected": 3}])
     >>> for task in (sum, len):
-    ...     _ = run_experiment(sums, task, [evaluators.exact_match()], progress=False)
+    ...     _ = run_experiment(sums, task, [exact_match()], progress=False)
     >>> audit(sums).suspects
     [Suspect(example_id='a', suggested=2, agreeing=2, systems=2, expected=3)]
     """

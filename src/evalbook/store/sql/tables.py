@@ -325,7 +325,7 @@ def _rules(
     revisions: tuple[tuple[str, int], ...], asking: tuple[str, ...] | None
 ) -> ColumnElement[bool]:
     column = evaluations.c
-    conditions = [(column.evaluator != name) | (column.revision >= at) for name, at in revisions]
+    conditions = [or_(column.evaluator != name, column.revision >= at) for name, at in revisions]
     if asking is not None:  # An evaluator's own empty result is a skip, whatever its kind.
         conditions.append(or_(_NOT_WITHDRAWN, *(column.evaluator == name for name in asking)))
     return and_(true(), *conditions)
