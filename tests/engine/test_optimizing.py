@@ -1,6 +1,7 @@
 """A search finds what a prompt lacks, within its budget, and only held-out examples judge it."""
 
 import asyncio
+import functools
 import itertools
 import json
 import re
@@ -21,7 +22,7 @@ from support import ROOT, completion, message, public_data
 import evalbook as eb
 from evalbook.api.client import store_of
 from evalbook.evaluators.judges.models import Reply
-from evalbook.optimizing.writer import keeps_placeholders, text_in
+from evalbook.optimizing.writer import keeps_placeholders, question_for, text_in
 
 slow = pytest.mark.slow
 RULES = {"Mind the dates.", "Mind the money.", "Mind the names."}
@@ -170,6 +171,18 @@ def test_a_search_is_one_entry_which_is_copied_and_deleted_whole(cli):
 
 
 @slow
+def test_an_export_keeps_the_verdict_and_stands_for_the_entry(cli):
+    found = optimize()
+    for _ in range(2):  # It is still an untouched export, which may be replaced.
+        cli("experiments", "export", found.name, "main.db")
+    assert json.loads(cli("experiments", "show", "main.db", "--json").stdout) == found.to_dict()
+    original = found.comparison.baseline.id
+    assert eb.compare("main.db", original).baseline.id == found.id
+    cli("experiments", "export", original, "part.db")
+    assert eb.compare("part.db", found.id).baseline.id == original
+
+
+@slow
 @pytest.mark.parametrize("reply", ["```\nAnswer.\n```", "```{question} {topic}```", "Sorry."])
 def test_an_unsound_rewrite_costs_no_run(reply, cli):
     prompts = set()
@@ -201,10 +214,32 @@ def test_an_unsound_rewrite_costs_no_run(reply, cli):
         ('{a} as {"x": 1}', '{"x": 1}', False),
         ("Plain", 'As {"x": 1}', True),
         ("Plain", "Plain {question}", False),
+        ("Hi $name", "Hi", False),
+        ("Hi $name", "Hi $name $other", False),
+        ("Hi ${name}", "Hi {name}", False),
+        ("Hi ${name}", '${name} as {"x": 1}', True),
+        ("Hi %(name)s", "Hi", False),
+        ("%(a)s %(b).2f", "%(b).2f is 5% of %(a)s", True),
+        ("{{ q|trim }}", "Answer.", False),
+        ("{{ q | default('a') }}", "{{ q }}", False),
+        ("{{ q|trim }}", '{{ q|trim }} as {"x": {"y": 1}}', True),
+        ("{% if a %}A{% endif %}{% if b %}B{% endif %}", "{% if a %}{% if b %}B{% endif %}", False),
+        ("{% if a %}A{% endif %}", "Say {% if a %}B{% endif %}", True),
+        ("{{q}} {x}", "{x}", False),
+        ("{{q}} {x}", "{x}: {{q}}", True),
+        ("$name pays $5", "$name pays $6.50", True),
+        ("{a} costs $5", "{a} costs $x + 1$, or ${a}", True),
+        ('{a} as {{"x": 1}} or {{y: 2}}', "{a}", True),
+        ('$a as {"$ref": "$b"}', '$a, $b as {"$gt": 1}', True),
     ],
 )
 def test_a_template_keeps_its_placeholders(old, new, is_kept):
     assert keeps_placeholders(old, new) == is_kept
+
+
+def test_the_writer_is_told_every_placeholder_to_keep():
+    asked = question_for("{% if a %}${b} $c $5 %(d)s {{ e|trim }}{% endif %}", [])
+    assert asked.endswith("other: $c, ${b}, %(d)s, {{ e|trim }}, {% if a %}, {% endif %}.")
 
 
 @pytest.mark.parametrize(
@@ -441,6 +476,43 @@ def test_a_resume_refuses_another_system_and_never_searches_after_the_test():
     writer = Writer(rephrased)
     again = optimize(task=lucky, llm=writer, max_runs=1000, resume=True)
     assert again.to_dict() == first.to_dict() and first.use == 1 and not writer.questions
+
+
+@slow
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_resume_makes_failed_held_out_runs_again_only_within_the_budget(is_cut):
+    calls, scored = [], []
+
+    def task(input, prompt):
+        if input.endswith(("<0>", "<1>")):
+            calls.append(input)
+            raise ValueError("down")
+        if is_cut and input.endswith("<30>") and "cut" not in scored:
+            scored.append("cut")
+            raise KeyboardInterrupt
+        calls.append(input)
+        return answer(input, prompt)
+
+    def judge(output, expected, input):
+        scored.append(input)
+        return 1 / 0 if input.endswith("<2>") else correct(output, expected, input)
+
+    examples = questions(splits=lambda n: ["test"] if n < 40 else [])
+    search = functools.partial(optimize, examples, task, judge, resume=True, allow_changed=True)
+    if is_cut:
+        with pytest.raises(KeyboardInterrupt):
+            search()
+        with pytest.raises(eb.UsageError, match="Raise max_runs"):
+            search(max_runs=len(calls) + 1)
+    found = search()
+    held_out = {run.dataset_example_id for run in eb.get_experiment(found.id).runs.values()}
+    assert held_out == {f"q{n}" for n in range(40)}  # Though their split is only metadata.
+    assert found.runs == len(calls)
+    before = len(calls), len(scored)
+    assert search(max_runs=found.runs).to_dict() == found.to_dict()
+    assert (len(calls), len(scored)) == before
+    search(max_runs=found.runs + 4)
+    assert len(calls) == before[0] + 4
 
 
 SEARCH = """

@@ -25,7 +25,7 @@ from evalbook.importers.runs import SeveralSystems
 from evalbook.importers.storing import Details, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
 from evalbook.report.progress import counting
-from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord
+from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord, without_parts
 from evalbook.store.protocol import Store
 from evalbook.values import storable
 
@@ -175,7 +175,8 @@ def _in_store(client: Client, reference: str, candidate: Found | None = None) ->
 
 def _newest_completed(path: str, candidate: Found | None) -> Found:
     store = store_of(client := Client(path))
-    completed = [each for each in store.experiments() if each.status == ExperimentStatus.COMPLETED]
+    records = without_parts(store.experiments())
+    completed = [each for each in records if each.status == ExperimentStatus.COMPLETED]
     if not completed:
         raise NotFoundError(f"{location_of(client)} holds no completed experiment.")
     return Found(client, _nearest_first(store, completed, candidate)[0], path)

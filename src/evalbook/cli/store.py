@@ -27,8 +27,7 @@ from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, now, to_datetime
 from evalbook.rows.keys import ALL_ROLES, KeyRow, digest_of, new_secret
 from evalbook.rows.results import CacheOutline
-from evalbook.store.copying import copy_experiment
-from evalbook.store.paging import parts_of
+from evalbook.store.copying import copy_with_parts
 from evalbook.values import printable, storable
 
 _MAX_DIFFERENCES = 5
@@ -87,10 +86,7 @@ def copy(experiment: str, location: str, client: str | None, as_json: bool) -> N
         )
     target = Client(location)
     [(source, record, _)] = resolve(experiment, client=client)
-    stores = store_of(source), store_of(target)
-    copied = copy_experiment(*stores, record)
-    for part in parts_of(store_of(source), record):  # An optimisation's verdict rests on them.
-        copy_experiment(*stores, part)
+    copied = copy_with_parts(store_of(source), store_of(target), record)
     runs, shown = sum(store_of(target).count_runs(record.id)), location_of(target)
     left = [tag for tag in record.tags if tag not in get_experiment(record.id, client=target).tags]
     if as_json:

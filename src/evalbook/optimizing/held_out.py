@@ -78,7 +78,7 @@ def _divide(store: Store, record: ExperimentRecord) -> _Division:
     ids, is_test, contents, inputs = [], [], [], []
     for row in by_position(store.examples, record.selection):
         ids.append(row.id)
-        is_test.append(_TEST in decode(row.splits))
+        is_test.append(_is_test(row))
         contents.append(_content(row, record.task.reads or ()))
         inputs.append(_content(row, ["input"]))
     clusters = own_clusters(Outlines(store, record))
@@ -103,6 +103,13 @@ def _divide(store: Store, record: ExperimentRecord) -> _Division:
         )
     left_out = len(ids) - len(held_out) - len(others)
     return _Division([ids[at] for at in sorted(held_out)], [ids[at] for at in others], left_out)
+
+
+def _is_test(row: ExampleRow) -> bool:
+    """Without `split_key`, a file's column of splits is metadata, and means the same."""
+    columns = decode(row.metadata).items()
+    named = [value for name, value in columns if name.casefold() in ("split", "splits")]
+    return _TEST in decode(row.splits) or _TEST in named or [_TEST] in named
 
 
 def _content(row: ExampleRow, reads: Iterable[str]) -> str | None:

@@ -9,11 +9,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from evalbook import words
 from evalbook.analysis.results import Flags, Results, load_results, never_scored
 from evalbook.engine.options import Options
 from evalbook.engine.plans import Plan, RunStats
+from evalbook.errors import UsageError
 from evalbook.optimizing.budget import Budget, Ended, Tally
 from evalbook.optimizing.entry import Entry
+from evalbook.records import ExperimentStatus
 from evalbook.rows.clock import now
 from evalbook.rows.experiments import ExperimentRecord, new_id, project_of
 from evalbook.rows.results import Spending
@@ -42,6 +45,8 @@ class Trials:
         self._next_start = 0.0
         for record in (entry.record, *self._parts.values()):
             self._count_stored(record)
+        # A failed run that was made again is no longer stored.
+        budget.spent.runs = max(budget.spent.runs, entry.search.runs)
         self._candidates = {
             canonical(each.params): each.id
             for each in self._parts.values()
@@ -76,6 +81,8 @@ class Trials:
         original = stored or self._new_part("original", search.original, entry.record)
         if not stored:
             entry.update(baseline_id=original.id)
+        if not self._fits_budget([original, entry.record]):
+            return
         sides = self._plan(original, is_new=not stored), self._plan(entry.record, is_new=False)
         plans = [replace(each, summary_evaluators=self._options.summarisers) for each in sides]
         if (left := self._budget.left()) is None or left > 0:
@@ -85,6 +92,18 @@ class Trials:
                 if final := plans[1].stats.final_record:
                     entry.record = final
                     entry.update(**self._budget.totals())
+
+    def _fits_budget(self, sides: list[ExperimentRecord]) -> bool:
+        """A resume makes failed runs again, which the test's share did not allow for."""
+        budget, store = self._budget, self._entry.store
+        lacking = sum(each.planned_runs - store.count_runs(each.id).succeeded for each in sides)
+        if budget.max_runs is None or budget.spent.runs + lacking <= budget.max_runs or not lacking:
+            return True
+        advice = f"Raise max_runs to {budget.spent.runs + lacking:,}"
+        if any(each.status != ExperimentStatus.COMPLETED for each in sides):
+            raise UsageError(f"The final test lacks {words.count(lacking, 'run')}. {advice}.")
+        self._options.log.warning(f"{advice} to make the final test's failed runs again.")
+        return False
 
     def _run(self, params: Params, known: str | None, ordinals: list[int]) -> str:
         system, per_run = self._system.record, self.per_run(params) or self._budget.best

@@ -33,7 +33,13 @@ _ROOM = 4000
 """Characters for each value that is shown. A transcript gets twice as many."""
 _REPLY = "reply "
 _NAME = r"[^\W\d][\w.\[\]]*"
-_PLACEHOLDER = re.compile(rf"\{{\{{\s*{_NAME}\s*\}}\}}|\{{{_NAME}(?:[!:][^{{}}\s]+)?\}}")
+_BRACES = re.compile(
+    rf"\{{\{{-?\s*{_NAME}\s*(?:[|(][^{{}}]*)?-?\}}\}}|(?<!\$)\{{{_NAME}(?:[!:][^{{}}\s]+)?\}}"
+)
+_BLOCKS = re.compile(r"\{%.*?%\}")
+_DOLLARS = re.compile(r'\$\{[A-Za-z_]\w*\}|(?<!\$)\$[A-Za-z_]\w*\b(?!"\s*:)')
+"""But no key of JSON, such as a schema's `$ref`."""
+_PERCENTS = re.compile(r"%\(\w+\)[-#+\d.]*[a-zA-Z]")
 # Only at the start, since the new text may speak of such tags.
 _REASONING = re.compile(r"\s*<(think|thinking|thought)>.*?</\1>", re.DOTALL)
 
@@ -44,6 +50,8 @@ def _format_fields(text: str) -> set[str] | None:
         names = {name for _, name, _, _ in string.Formatter().parse(text) if name is not None}
     except ValueError:
         return None
+    if re.search(rf"\$\{{{_NAME}\}}", text) and not re.search(rf"(?<!\$)\{{{_NAME}", text):
+        return None  # Its fields are all those of a `string.Template`.
     is_sound = all(re.fullmatch(rf"{_NAME}|\d*", name) for name in names)
     return {f"{{{name}}}" for name in names} if is_sound else None
 
@@ -53,22 +61,31 @@ def _unnamed(text: str) -> int:
     return sum(name == "" for _, name, _, _ in string.Formatter().parse(text))
 
 
+def _placeholders(text: str, like: str) -> list[str]:
+    """`$x` and `%(x)s` are common in prose, so they count only where `like` has some."""
+    kinds = [_BRACES, *(each for each in (_DOLLARS, _PERCENTS) if each.search(like))]
+    names = {name for each in kinds for name in each.findall(text)}
+    return sorted(names | (_format_fields(text) or set())) + _BLOCKS.findall(text)
+
+
 def keeps_placeholders(old: str, new: str) -> bool:
     """If `str.format` can fill in the old text, a stray brace in the new one would break it."""
-    if fields := _format_fields(old):
-        return _format_fields(new) == fields and _unnamed(new) == _unnamed(old)
-    return set(_PLACEHOLDER.findall(new)) == set(_PLACEHOLDER.findall(old))
+    if (fields := _format_fields(old)) and (
+        _format_fields(new) != fields or _unnamed(new) != _unnamed(old)
+    ):
+        return False
+    return _placeholders(new, like=old) == _placeholders(old, like=old)
 
 
 def question_for(text: str, feedback: Sequence[dict[str, str]]) -> str:
     """GEPA's own, and what it does not say of templates."""
     asked = {"current_instruction_doc": text, "dataset_with_feedback": feedback}
     question, fields = InstructionProposalSignature.prompt_renderer(asked), _format_fields(text)
-    if not (kept := fields or set(_PLACEHOLDER.findall(text))):
+    if not (kept := dict.fromkeys(_placeholders(text, like=text))):
         return str(question)
     return (
         f"{question}\n\nThe instructions are a template. Keep each of its placeholders, and add no "
-        f"other: {', '.join(sorted(kept))}.{' Write any other brace twice.' if fields else ''}"
+        f"other: {', '.join(kept)}.{' Write any other brace twice.' if fields else ''}"
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from evalbook.errors import EvalbookError, NotFoundError, StoreError, UsageError
 from evalbook.records import ExperimentStatus
 from evalbook.rows.datasets import Selection
-from evalbook.rows.experiments import ExperimentRecord
+from evalbook.rows.experiments import ExperimentRecord, without_parts
 from evalbook.rows.results import TASK, Batch, EvaluationRow, RunKey, RunRow, SpanRow, Superseded
 from evalbook.store import liveness
 from evalbook.store.callers import held_by_labels, not_yours
@@ -19,6 +19,7 @@ from evalbook.store.paging import (
     chunks,
     experiment_by_id,
     judgement_pages,
+    parts_of,
     run_pages,
     with_evaluations,
 )
@@ -86,10 +87,18 @@ def copy_experiment(source: Store, target: Store, record: ExperimentRecord) -> C
     return Copied(copy, changed=True)
 
 
+def copy_with_parts(source: Store, target: Store, record: ExperimentRecord) -> Copied:
+    """With an optimisation's other experiments, on which its verdict rests."""
+    copied = copy_experiment(source, target, record)
+    for part in parts_of(source, record):
+        copy_experiment(source, target, part)
+    return copied
+
+
 def copy_to_file(source: Store, record: ExperimentRecord, path: Path) -> None:
     """Make a new store of the one experiment, as a single plain file."""
     with contextlib.closing(SqliteFile(path)) as database:
-        copy_experiment(source, SqlStore(database), record)
+        copy_with_parts(source, SqlStore(database), record)
         database.seal()
 
 
@@ -109,7 +118,7 @@ def staying_a_copy(path: Path, close: Callable[[], None]) -> Iterator[None]:
 def is_untouched_copy(path: Path) -> bool:
     """Whether the file is as `copy_to_file` left it."""
     with contextlib.closing(SqliteFile(path)) as database, contextlib.suppress(StoreError):
-        return database.is_sealed() and len(SqlStore(database).experiments()) == 1
+        return database.is_sealed() and len(without_parts(SqlStore(database).experiments())) == 1
     return False
 
 
