@@ -19,7 +19,7 @@ from evalbook.records import RunStatus
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.datasets import ExampleRow, Selection
 from evalbook.rows.experiments import EvaluatorRecord, ExperimentRecord
-from evalbook.rows.results import EvaluationRow, RunRow
+from evalbook.rows.results import EvaluationRow, RunRow, Spending
 from evalbook.store.copying import copy_to_file, is_untouched_copy
 from evalbook.store.paging import by_position, run_pages, whole_runs
 from evalbook.store.protocol import RunQuery, Store
@@ -39,6 +39,10 @@ CALL_COLUMNS: dict[str, ColumnKind] = {
 
 RUN_FIELDS: dict[str, ColumnKind] = {"first_output_time": "time"}
 """Further fields of `RunRow`, which an export holds and an import restores as they are."""
+
+HARNESS_COLUMNS: dict[str, ColumnKind] = {
+    f"harness_{name}": CALL_COLUMNS[name] for name in ("input_tokens", "output_tokens", "cost")
+}
 
 _RUN_COLUMNS: dict[str, ColumnKind] = {
     "run_id": "text",
@@ -121,8 +125,11 @@ def experiment_sheet(store: Store, record: ExperimentRecord) -> Sheet:
     metrics = _metric_names(store, record)
     params: dict[str, ColumnKind] = {"params": "json"} if record.params else {}
     columns = _RUN_COLUMNS | params | RUN_FIELDS
-    if not _has_streams(store, record):
+    has_streams, has_harness = _rare_usage(store, record)
+    if not has_streams:
         del columns["first_output_time"]
+    if has_harness:
+        columns |= HARNESS_COLUMNS
     fixed: dict[str, Any] = {}
     for metric, evaluator in metrics.items():
         scale = _scale_cells(record.evaluators.get(evaluator))
@@ -132,10 +139,14 @@ def experiment_sheet(store: Store, record: ExperimentRecord) -> Sheet:
     return Sheet(columns, _run_rows(store, record, dict.fromkeys(columns) | fixed, set(metrics)))
 
 
-def _has_streams(store: Store, record: ExperimentRecord) -> bool:
-    starts = range(0, record.example_count, _EXAMPLES_PER_PAGE)
-    pages = (store.usage_columns(record.id, at, at + _EXAMPLES_PER_PAGE) for at in starts)
-    return any(each is not None for page in pages for each in page.first_output)
+def _rare_usage(store: Store, record: ExperimentRecord) -> tuple[bool, bool]:
+    """Whether any run streamed, and whether any has a harness that called a model."""
+    has_streams = has_harness = False
+    for at in range(0, record.example_count, _EXAMPLES_PER_PAGE):
+        page = store.usage_columns(record.id, at, at + _EXAMPLES_PER_PAGE)
+        has_streams = has_streams or any(each is not None for each in page.first_output)
+        has_harness = has_harness or any(page.harness_spending)
+    return has_streams, has_harness
 
 
 def _scale_cells(evaluator: EvaluatorRecord | None) -> dict[str, Any]:
@@ -165,6 +176,11 @@ def _run_rows(
     for page in run_pages(store, RunQuery(record.id)):
         for example, run, evaluations in whole_runs(store, record, page):
             row = empty | _run_cells(run, example) | _cells(run, CALL_COLUMNS | fields)
+            if run.harness_spending and "harness_cost" in row:
+                spent = Spending.from_text(run.harness_spending)
+                row |= {
+                    key: getattr(spent, key.removeprefix("harness_")) for key in HARNESS_COLUMNS
+                }
             for evaluation in evaluations:
                 if evaluation.name in metrics:  # A running experiment may gain one meanwhile.
                     row |= _metric_cells(evaluation, record)

@@ -584,6 +584,16 @@ def test_reuse_keeps_the_users_cost_apart_and_an_unknown_price_is_named(model):
     assert summary.task_usage.cost == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "prices"), [("runs.jsonl", PRICES), ("runs.csv", None)])
+def test_an_export_imports_with_what_the_harness_spent(model, path, prices):
+    model.respond = two_turns
+    first = run(BRIEFS, eb.simulate(echo, model="customer"), prices=prices)
+    first.export(path)
+    usage = eb.import_experiment(path).summary().evaluator_usage
+    assert (usage.input_tokens, usage.cost) == (300, prices and pytest.approx(0.45))
+
+
 def test_the_harness_stays_apart_in_postgres_behind_a_server(model, postgres):  # noqa: F811
     model.respond = two_turns
     with served(postgres) as url:

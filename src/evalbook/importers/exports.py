@@ -23,6 +23,7 @@ from evalbook.importers.runs import (
     read_repetition,
     text_of,
 )
+from evalbook.rows.results import Spending
 from evalbook.values import Json, from_inlined
 
 _COLUMNS = ("run_id", "example_id", "repetition", "input", "expected", "output", "experiment_name")
@@ -71,6 +72,9 @@ def _exported_run(place: str, row: dict[str, Json], numbers: Numbers) -> Importe
     # A time says something only beside the start that it is counted from.
     known = {name: kind for name, kind in RUN_FIELDS.items() if kind != "time" or call.start_time}
     fields = _read_cells(row, "", known, numbers)
+    if (harness := _call(row, "harness_", numbers)) != ImportedCall():
+        spent = Spending(1, harness.input_tokens, harness.output_tokens, harness.cost)
+        fields["harness_spending"] = spent.to_text()
     return ImportedRun(
         place=place,
         example_id=example_id,
