@@ -19,7 +19,6 @@ from evalbook.arguments import read_name, require_count
 from evalbook.binding.signature import read_params
 from evalbook.engine.writer import unsaved_path
 from evalbook.errors import NotFoundError, UsageError, require_extra, suggest
-from evalbook.evaluators.summaries import subject_for
 from evalbook.exporting import experiment_sheet, export_experiment
 from evalbook.records import EvaluationRun, ExperimentInfo, Run, RunStatus
 from evalbook.report.progress import counting
@@ -171,6 +170,8 @@ class Experiment(ExperimentInfo):
         >>> run_experiment([{"input": "a"}], str.upper, [len], progress=False).explain().findings
         []
         """
+        from evalbook.evaluators.summaries import subject_for
+
         return explain(subject_for(load_results(*self._stored()), metric, cluster))
 
     def export(self, path: str | os.PathLike[str]) -> None:

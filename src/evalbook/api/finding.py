@@ -22,7 +22,6 @@ from evalbook.files.formats import SUFFIXES
 from evalbook.files.options import ResultOptions
 from evalbook.files.reading import read_path
 from evalbook.importers.runs import SeveralSystems
-from evalbook.importers.storing import Details, store_import
 from evalbook.records import ExperimentInfo, ExperimentStatus
 from evalbook.report.progress import counting
 from evalbook.rows.experiments import BUILT_IN_METRICS, ExperimentRecord, without_parts
@@ -103,6 +102,8 @@ def file_reader(metrics: Collection[object] = ()) -> FileReader:
 
     @functools.cache
     def read(path: str, system: str | None, name: str) -> Found:
+        from evalbook.importers.storing import Details, store_import
+
         options, scratch = ResultOptions(system=system, wanted_metrics=wanted), ScratchClient()
         record = store_import(store_of(scratch), path, options, Details(name=name), counting)
         return Found(scratch, record, name)

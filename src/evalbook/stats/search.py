@@ -116,7 +116,7 @@ class _Search:
             p_values = np.maximum(p_values, reached / (1 + draws))
         return z, np.where(z < 0, p_values, 1)
 
-    def _draw(self, rng: np.random.Generator, count: int, is_shuffle: bool) -> Values:
+    def _draw(self, rng: "np.random.Generator", count: int, is_shuffle: bool) -> Values:
         """The lowest shrunk z of all slices, in each of `count` draws."""
         means = self._means
         signs = None

@@ -55,7 +55,7 @@ def bring_up_to_date(connection: Connection, location: str) -> None:
     revision = revision_of(connection, location)
     if revision is None:
         # The same tables as the migrations make, without Alembic's slow import.
-        tables.metadata.create_all(connection, checkfirst=False)
+        tables.create(connection)
         _stamp.create(connection)
         connection.execute(_stamp.insert().values(version_num=tables.REVISION))
     elif revision != tables.REVISION:

@@ -20,6 +20,7 @@ from sqlalchemy import (
     MetaData,
     PrimaryKeyConstraint,
     Table,
+    TextClause,
     UniqueConstraint,
     and_,
     bindparam,
@@ -49,6 +50,9 @@ _TRACED = text("trace_id IS NOT NULL")
 _SENT = text("project IS NOT NULL")
 # A database uses a partial index only for a query that spells out its condition.
 BY_PEOPLE = text("kind = 'HUMAN'")
+# PostgreSQL's options wait in an index's `info` until `create`. As arguments, they would load that
+# dialect in every command.
+_HASHED = {"postgresql_using": "hash"}
 _NUMBERS = {int: BigInteger, float: Double}
 
 _CONTENTS = ("score", "label", "error", "explanation", "metadata")
@@ -61,6 +65,10 @@ def _required(name: str, kind: Any) -> Column[Any]:
 def _part_of(parent: str, *, nullable: bool = False) -> Column[str]:
     reference = ForeignKey(f"{parent}s.id", ondelete="CASCADE")
     return Column(f"{parent}_id", Text, reference, nullable=nullable)
+
+
+def _partial_index(name: str, *columns: str, where: TextClause) -> Index:
+    return Index(name, *columns, sqlite_where=where, info={"postgresql_where": where})
 
 
 def _columns_of(row: type, but: Collection[str] = ()) -> Iterator[Column[Any]]:
@@ -109,7 +117,7 @@ examples = Table(
     PrimaryKeyConstraint("dataset_id", "position", "first_version"),
     examples_by_id := Index("examples_by_id", "dataset_id", "id").ddl_if(dialect="sqlite"),
     # PostgreSQL's usual index refuses text of more than 2,700 bytes.
-    Index("examples_by_id_hash", "id", postgresql_using="hash").ddl_if(dialect="postgresql"),
+    Index("examples_by_id_hash", "id", info=_HASHED).ddl_if(dialect="postgresql"),
 )
 
 experiments = Table(
@@ -123,7 +131,7 @@ experiments = Table(
     _required("heartbeat_at", BigInteger),
     _required("document", Text),
     Column("labelled_at", BigInteger),
-    Index("experiments_by_name", "name", postgresql_using="hash"),
+    Index("experiments_by_name", "name", info=_HASHED),
     Index("experiments_by_dataset", "dataset_id"),
 )
 
@@ -152,13 +160,8 @@ evaluations = Table(
     metadata,
     *_columns_of(EvaluationRow),
     PrimaryKeyConstraint("experiment_id", "ordinal", "repetition", "name"),
-    Index("evaluations_by_trace", "trace_id", sqlite_where=_TRACED, postgresql_where=_TRACED),
-    Index(
-        "evaluations_by_people",
-        *("experiment_id", "name", "ordinal"),
-        sqlite_where=BY_PEOPLE,
-        postgresql_where=BY_PEOPLE,
-    ),
+    _partial_index("evaluations_by_trace", "trace_id", where=_TRACED),
+    _partial_index("evaluations_by_people", "experiment_id", "name", "ordinal", where=BY_PEOPLE),
     sqlite_with_rowid=False,
 )
 
@@ -188,7 +191,7 @@ spans = Table(
     PrimaryKeyConstraint("trace_id", "span_id"),
     Index("spans_by_experiment", "experiment_id"),
     Index("spans_by_project", "project", "start_time"),
-    Index("spans_by_id", "span_id", sqlite_where=_SENT, postgresql_where=_SENT),
+    _partial_index("spans_by_id", "span_id", where=_SENT),
 )
 
 keys = Table("keys", metadata, *_columns_of(KeyRow), PrimaryKeyConstraint("digest"))
@@ -231,7 +234,7 @@ traces = Table(
     *_columns_of(TraceRow),
     PrimaryKeyConstraint("trace_id"),
     Index("traces_by_project", "project", "start_time", "trace_id"),
-    Index("traces_by_session", "session_id", postgresql_using="hash"),
+    Index("traces_by_session", "session_id", info=_HASHED),
     Index("traces_by_session_key", "session", "start_time", "trace_id"),
 )
 
@@ -287,6 +290,14 @@ projects = Table(
 
 
 _DOCUMENT = select(experiments.c.document).where(experiments.c.id == bindparam("id"))
+
+
+def create(connection: Connection) -> None:
+    if connection.dialect.name == "postgresql":
+        for table in metadata.tables.values():
+            for index in table.indexes:
+                index.dialect_kwargs.update(index.info)
+    metadata.create_all(connection, checkfirst=False)
 
 
 def is_not_withdrawn(table: Table) -> ColumnElement[bool]:
