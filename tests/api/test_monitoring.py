@@ -287,6 +287,68 @@ def test_a_webhook_hears_once_of_each_and_users_text_stays_text(cli, hook):
     assert [each["event"] for each in hook.requests] == ["opened", "closed"]
 
 
+def test_a_new_address_hears_only_of_what_is_still_open(hook):
+    send(0, END)
+    watch(webhook=f"{hook.url}/old")
+    send(END, 150, 0.3)
+    send(END + 150, 600, 0.9)
+    send(END + 750, 150, 0.3)
+    [alarm] = watch(webhook=f"{hook.url}/old").alarms
+    assert [each["event"] for each in hook.requests] == ["opened", "closed", "opened"]
+    for changed in ({"webhook": f"{hook.url}/new"}, {"webhook": f"{hook.url}/old", "alpha": 0.04}):
+        hook.requests = []
+        watch(**changed)
+        [told] = hook.requests
+        assert told["event"] == "opened" and told["alarm"]["n"] == pytest.approx(alarm.n, abs=5)
+
+
+def test_an_outage_of_the_judge_is_no_pass_and_is_posted_once(cli, hook, judge, model):
+    Path("judges.py").write_text(
+        "import evalbook as eb\ngood = eb.evaluators.llm_judge('{output}', "
+        "choices={'yes': 1, 'no': 0}, model='gpt-4o-mini', name='good')"
+    )
+    command = *COMMAND[:-1], "judges.py:good", "--webhook", hook.url
+    send(END - 20, 25)
+    cli(*command)
+    working = model.respond
+    for start in (END + 5, END + 10):
+        send(start, 5)
+        model.respond = lambda body: (400, {}, {"error": {"message": "Down"}})
+        for _ in range(2):
+            assert cli(*command, code=2).stdout.startswith("Outage: traffic of shop goes unjudged")
+        model.respond = working
+        for _ in range(2):
+            cli(*command)
+    assert [each["event"] for each in hook.requests] == ["outage", "outage_over"] * 2
+    assert "'good' failed on 5 sessions" in hook.requests[0]["text"]
+
+
+def test_live_traffic_that_stops_is_an_outage_and_the_end_of_an_import_is_not(monkeypatch):
+    send(END - 20, 25)
+    found = watch()
+    assert "Traffic has stopped" in found.problems[0] and not found.outage
+    send(minutes_ago(50), 5)
+    assert not watch().outage
+    monkeypatch.setattr("evalbook.analysis.monitoring._SHORTEST_SILENCE", 1)
+    assert "Traffic has stopped" in watch().outage[0]
+
+
+def test_one_session_of_the_reference_that_cannot_be_scored_is_no_outage_and_is_given_up():
+    send(END - 20, 25)
+    bad = eb.get_sessions("shop")[-1].session_id
+
+    def picky(output, metadata):
+        return 1 / (metadata["session_id"] != bad) > 0
+
+    watch([picky])
+    found = watch([picky])
+    assert found.waiting == 1 and "failed on 1 session" in found.problems[0] and not found.outage
+    for start in (END + 5, END + 10):
+        send(start, 5)
+        found = watch([picky])
+    assert found.waiting == 0 and not found.outage
+
+
 def test_two_that_keep_running_post_once(start, hook):
     Path("rules.py").write_text("def good(output):\n    return output == 'Done.'\n")
     send(0, END + 10)

@@ -104,6 +104,8 @@ class Monitoring(Reported):
     """Those that this pass closed."""
     problems: list[str]
     """What could hide a fall, such as a judge's outage or traffic that has stopped."""
+    outage: list[str]
+    """The problems that leave traffic unjudged, so that the lack of an alarm says nothing."""
     metrics: dict[str, MonitoredMetric]
     unwatched: list[str]
     """The reference's metrics that have no bounds."""
@@ -113,20 +115,26 @@ class Monitoring(Reported):
     evaluator_usage: Usage
 
 
-def blind_spots(state: MonitorState, versions: Mapping[str, str]) -> Iterator[str]:
+def stopped_traffic(state: MonitorState) -> list[str]:
+    if (silence := now() - state.latest) <= max(_SHORTEST_SILENCE, 2 * state.longest_pause):
+        return []
+    age, end = words.age(silence / SECOND), to_datetime(state.latest)
+    return [f"Traffic has stopped: the last session ended {age} ago, at {end:%F %R} UTC."]
+
+
+def stopped_scores(state: MonitorState, versions: Mapping[str, str]) -> Iterator[str]:
     """`versions` has that of each of the project's evaluators."""
-    if (silence := now() - state.latest) > max(_SHORTEST_SILENCE, 2 * state.longest_pause):
-        yield (
-            f"Traffic has stopped: the last session ended {words.age(silence / SECOND)} ago, at "
-            f"{to_datetime(state.latest):%F %R} UTC."
-        )
-    if not any(each.n for each in state.metrics.values()):
-        yield "No session after the reference has been counted yet."
     for name, each in state.metrics.items():
         if not each.is_feedback and versions.get(each.evaluator, each.version) != each.version:
             yield f"Other code now scores {name!r} than scored the reference. Score that again."
         elif each.unscored * each.share >= _MISSED:
             yield f"Scores have stopped: the last {each.unscored:,} sessions have none of {name!r}."
+
+
+def blind_spots(state: MonitorState) -> Iterator[str]:
+    if not any(each.n for each in state.metrics.values()):
+        yield "No session after the reference has been counted yet."
+    for name, each in state.metrics.items():
         watch = each.watch
         if not each.is_feedback and watch.usual - watch.margin - watch.floor > _WIDEST_DOUBT:
             scores = words.count(each.reference_n, "score")

@@ -118,6 +118,12 @@ class MonitorState:
     """When the last session ended."""
     longest_pause: int = 0
     """In the reference."""
+    was_live: bool = False
+    """Whether a pass has met fresh traffic. An import of old traffic has an end, but no outage."""
+    outage: list[str] = field(default_factory=list)
+    """As it was told when it began. Empty once it is over."""
+    outages: int = 0
+    """How many have begun."""
     saved_at: int = 0
 
     @classmethod
@@ -130,6 +136,10 @@ class MonitorState:
     @property
     def measures(self) -> set[tuple[str, str, bool | None]]:
         return {(name, each.version, each.of_session) for name, each in self.metrics.items()}
+
+    def note_outage(self, causes: list[str]) -> None:
+        if bool(causes) != bool(self.outage):
+            self.outage, self.outages = causes, self.outages + bool(causes)
 
     def open_alarm(self, metric: str) -> AlarmRow | None:
         return next((e for e in self.alarms if e.metric == metric and e.closed_at is None), None)

@@ -12,6 +12,7 @@ from evalbook.api.passes import Monitor, Pass
 from evalbook.api.selections import Traces
 from evalbook.api.signatures import awaitable, takes_options
 from evalbook.api.traffic import load_traffic
+from evalbook.api.webhooks import announce, require_webhook
 from evalbook.arguments import is_finite, read_name, require_alpha
 from evalbook.binding.steps import Evaluators, evaluator_steps
 from evalbook.engine.options import EngineOptions, Options
@@ -31,6 +32,7 @@ def monitor(
     margin: Mapping[str, float] | None = None,
     sample: float | None = None,
     alpha: float = 0.05,
+    webhook: str | None = None,
     client: ClientLike = None,
     **options: Unpack[EngineOptions],
 ) -> Monitoring:
@@ -48,6 +50,8 @@ def monitor(
         margin: By metric and in its units, the size of a fall that raises no alarm.
         sample: The share of the sessions that the evaluators score, such as 0.1.
         alpha: The chance that unchanged traffic ever raises an alarm, in any number of passes.
+        webhook: An address that is told of alarms and outages. If it does not accept a message,
+            an `EvalbookError` is raised, and the next pass sends it again.
         client: The store, if not the one that the reference came from.
         **options: How it runs, as in `run_experiment`. `max_cost` is for one pass.
 
@@ -62,6 +66,8 @@ def monitor(
     if read_name(project, "project") != reference.project:
         raise UsageError(f"The reference is of {reference.project!r}, and not of {project!r}.")
     _require_all_traffic(reference, reference.wanted)
+    if webhook is not None:
+        require_webhook(webhook)
     home = reference.client if client is None else client_for(client)
     found = new_monitor(
         reference.wanted,
@@ -74,7 +80,10 @@ def monitor(
         alpha=alpha,
         **options,
     )
-    return Pass.run(found)
+    outcome = Pass.run(found)
+    if webhook:
+        announce(found, webhook)
+    return outcome
 
 
 async_monitor = awaitable(monitor)

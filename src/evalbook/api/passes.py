@@ -14,7 +14,15 @@ import numpy as np
 from evalbook import words
 from evalbook.analysis.causes import mix_shifts, worst_sessions
 from evalbook.analysis.explanation import Explanation
-from evalbook.analysis.monitoring import Alarm, Monitoring, alarm_of, blind_spots, level_of
+from evalbook.analysis.monitoring import (
+    Alarm,
+    Monitoring,
+    alarm_of,
+    blind_spots,
+    level_of,
+    stopped_scores,
+    stopped_traffic,
+)
 from evalbook.analysis.results import SUCCEEDED
 from evalbook.analysis.traffic import Traffic, is_check, lot_of, require_live_metrics, score_of
 from evalbook.analysis.unpaired import UnpairedComparison, compare_traffic
@@ -115,6 +123,10 @@ class Pass:
         self._attempts, self._state.waiting = self._state.waiting, {}
         self._evaluators = {step.name for step in monitor.steps}
         self._problems: list[str] = []
+        self._outage: list[str] = []
+        self._scored: dict[str, None] = {}
+        """The sessions that were given to the evaluators."""
+        self._started, self._has_errors, self._is_short = now(), False, False
         self._usage, self._new_sessions = Usage(), 0
         self._is_reference_news = not self._row
 
@@ -124,6 +136,7 @@ class Pass:
         while True:
             one = cls(monitor)
             one._advance()
+            one._look_for_outage()
             if one._save():
                 return one._outcome()
 
@@ -140,6 +153,8 @@ class Pass:
         own = [each for each in state.metrics.values() if each.evaluator in self._evaluators]
         if idle and any(each.version != self._versions()[each.evaluator] for each in own):
             self._settle_reference()
+        if self._has_errors or self._is_short:
+            self._put_off()
         # The scores that were just made are news too, which the next pass must not read again.
         known = {each.key for each in idle}
         later = self._triage(key for key in self._news() if key not in known)
@@ -154,6 +169,17 @@ class Pass:
             is_due = alarm.closed_at is None and alarm.explained_n < _MOST_EXPLAINED
             if not alarm.explained_n or (is_due and alarm.n >= 2 * alarm.explained_n):
                 self._explain(alarm)
+
+    def _look_for_outage(self) -> None:
+        state = self._state
+        silence, unscored = stopped_traffic(state), [*stopped_scores(state, self._versions())]
+        if not self._problems and not self._monitor.metrics:
+            idle = self._evaluators - {each.evaluator for each in state.metrics.values()}
+            unscored += (f"{name!r} gave the reference no score to watch." for name in sorted(idle))
+        state.was_live |= not silence
+        self._problems += [*silence, *unscored]
+        self._outage += [*(silence if state.was_live else ()), *unscored]
+        state.note_outage(self._outage)
 
     def _news(self) -> Iterator[str]:
         """The sessions that have arrived, grown or been given a score."""
@@ -199,7 +225,8 @@ class Pass:
         whole = self._reference.scored_alike(of_sessions)
         self._is_reference_news = False
         asked = [*(monitor.metrics or ()), *monitor.margins]
-        if not self._problems:  # An evaluator that is down has yet to show its metrics' names.
+        # An evaluator that is down has yet to show its metrics' names.
+        if not (self._has_errors or self._is_short):
             require_live_metrics("monitor", (n for n in asked if n not in state.metrics), whole)
         usual = [name for name in whole.metrics if not is_check(name)]
         names = dict.fromkeys([*(monitor.metrics or usual), *asked, SUCCEEDED])
@@ -219,45 +246,56 @@ class Pass:
     def _is_sampled(self, key: str) -> bool:
         return lot_of(key) < self._monitor.sample
 
+    def _targets(self, keys: Iterable[str]) -> Traces:
+        """What the evaluators score of these sessions: each whole, or its requests."""
+        sessions = self._monitor.sessions(keys)
+        if self._monitor.reference.sessions:
+            return sessions
+        turns = (self._store.turns(chunk).values() for chunk in chunks(sessions.ids))
+        ids = [id for page in turns for each in page for id in each]
+        return replace(sessions, ids=ids, sessions=False)
+
     def _score(self, keys: list[str]) -> None:
-        """The sessions that are left without a score wait for the next pass."""
         monitor, budget = self._monitor, self._monitor.options.max_cost
         if not self._evaluators or not (keys := list(filter(self._is_sampled, keys))):
             return
-        sessions = targets = monitor.sessions(keys)
-        if not monitor.reference.sessions:
-            turns = (self._store.turns(chunk).values() for chunk in chunks(keys))
-            ids = [id for page in turns for each in page for id in each]
-            targets = replace(sessions, ids=ids, sessions=False)
-        left, started = None if budget is None else budget - (self._usage.paid or 0), now()
-        has_errors = is_whole = False
-        if left is None or (left > 0 and self._usage.paid is not None):
-            summary = score_traces(targets, monitor.steps, replace(monitor.options, max_cost=left))
-            if summary is None:
-                return
+        self._scored |= dict.fromkeys(keys)
+        left = None if budget is None else budget - (self._usage.paid or 0)
+        if left is not None and (left <= 0 or self._usage.paid is None):
+            self._is_short = True
+        elif summary := score_traces(
+            self._targets(keys), monitor.steps, replace(monitor.options, max_cost=left)
+        ):
             self._usage += summary.evaluator_usage or Usage()
-            has_errors = any(each.errored for each in summary.metrics.values())
-            is_whole = summary.status == "COMPLETED"
-        if not is_whole:
+            self._has_errors |= any(each.errored for each in summary.metrics.values())
+            self._is_short |= summary.status != "COMPLETED"
+
+    def _put_off(self) -> None:
+        """The sessions that are left without a score wait for the next pass."""
+        if self._is_short:
             self._problems.append(
                 "The scoring stopped short, as at max_cost. The next pass goes on."
             )
-        if has_errors or not is_whole:
-            known = len(self._problems)
-            working = self._note_errors(targets, started)
-            if has_errors and len(self._problems) == known:  # A worker's clock may be behind.
-                self._problems.append(
-                    "An evaluator failed on sessions, which the alarm leaves out."
-                )
-            # In an outage no attempt counts, so that all of it is made up for.
-            self._put_off(sessions, is_attempt=is_whole and working >= self._evaluators)
+        # In an outage no attempt counts, so that all of it is made up for.
+        is_attempt = self._note_errors() and not self._is_short
+        of_session = self._monitor.reference.sessions
+        for each in self._monitor.sessions(self._scored).outlines():
+            scores = [e for e in each.scores.values() if e.is_like(of_session)]
+            done = {e.evaluator for e in scores} - {e.evaluator for e in scores if e.errored}
+            attempts = self._attempts.get(each.id, 0) + is_attempt
+            if each.error is None and not done >= self._evaluators and attempts < _ATTEMPTS:
+                self._state.waiting[each.id] = attempts
+                # One that has failed while others were scored tells nothing of the evaluator.
+                if not attempts:
+                    self._outage = [*self._problems]
 
-    def _note_errors(self, targets: Traces, started: int) -> set[str]:
-        """Returns the evaluators that have scored anything since then."""
+    def _note_errors(self) -> bool:
+        """Returns whether each evaluator that failed in this pass has also scored."""
         working, counts, samples = set(), Counter[str](), {}
+        targets = self._targets(self._scored)
         for ids in chunks(targets.ids):
             for *_, said in self._store.trace_scores(targets.project, ids, outdated=True):
-                if said.end_time < started or said.evaluator not in self._evaluators:
+                if said.end_time < self._started or said.evaluator not in self._evaluators:
                     continue
                 if said.error is None:
                     working.add(said.evaluator)
@@ -269,16 +307,9 @@ class Pass:
             f"leaves out: {samples[name]}."
             for name, count in counts.items()
         )
-        return working
-
-    def _put_off(self, sessions: Traces, *, is_attempt: bool) -> None:
-        of_session = self._monitor.reference.sessions
-        for each in sessions.outlines():
-            scores = [e for e in each.scores.values() if e.is_like(of_session)]
-            done = {e.evaluator for e in scores} - {e.evaluator for e in scores if e.errored}
-            attempts = self._attempts.get(each.id, 0) + is_attempt
-            if each.error is None and not done >= self._evaluators and attempts < _ATTEMPTS:
-                self._state.waiting[each.id] = attempts
+        if self._has_errors and not counts:  # A worker's clock may be behind.
+            self._problems.append("An evaluator failed on sessions, which the alarm leaves out.")
+        return working >= (counts.keys() or self._evaluators)
 
     def _count(self, idle: list[_Idle]) -> None:
         metrics, arrivals = self._state.metrics, [each.arrival for each in idle]
@@ -339,17 +370,14 @@ class Pass:
         known = len(MonitorState.read(self._row).alarms)
         alarms = [monitor.alarm(each) for each in state.alarms if each.closed_at is None]
         closed = [each for each in [*self._was_open, *state.alarms[known:]] if each.closed_at]
-        watched = {each.evaluator for each in state.metrics.values()}
-        problems = [*dict.fromkeys(self._problems), *blind_spots(state, self._versions())]
-        if not self._problems and not monitor.metrics:
-            idle = sorted(self._evaluators - watched)
-            problems += (f"{name!r} gave the reference no score to watch." for name in idle)
+        problems = [*self._problems, *blind_spots(state)]
         return Monitoring(
             project=monitor.project,
             status="alarm" if alarms else "unknown" if problems else "fine",
             alarms=alarms,
             closed=list(map(monitor.alarm, closed)),
             problems=problems,
+            outage=self._outage,
             metrics={name: level_of(each) for name, each in state.metrics.items()},
             unwatched=state.unbounded,
             new_sessions=self._new_sessions,

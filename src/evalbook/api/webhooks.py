@@ -1,4 +1,4 @@
-"""Posts a monitor's alarms to a webhook: once when one opens, and once when it closes."""
+"""Posts a monitor's alarms and outages to a webhook, once at the start and once at the end."""
 
 import html
 import re
@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from evalbook import words
+from evalbook.analysis.monitoring import Alarm
 from evalbook.analysis.watching import MonitorState
 from evalbook.api.client import store_of
 from evalbook.api.passes import Monitor
 from evalbook.errors import EvalbookError, UsageError
-from evalbook.report.monitoring import closing, details, opening
+from evalbook.report.monitoring import closing, details, opening, outage_begun, outage_over
 from evalbook.rows.clock import now
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.experiments import Owner, new_id
@@ -44,19 +45,27 @@ def require_webhook(url: str) -> None:
 
     try:
         is_valid = httpx.URL(url).scheme in ("http", "https") and bool(httpx.URL(url).host)
-    except httpx.InvalidURL:
+    except (httpx.InvalidURL, TypeError):
         is_valid = False
     if not is_valid:
-        raise UsageError("--webhook takes an address that starts with https:// or http://.")
+        raise UsageError("A webhook takes an address that starts with https:// or http://.")
 
 
 def announce(monitor: Monitor, url: str) -> None:
     """Post what has not been posted. While one process does, the others leave it to that one."""
     name = f"webhook:{hash_text(f'{monitor.name} {url}')}"
     row = monitor.stored(name)
-    outbox = msgspec.convert(decode(row.document), _Outbox) if row else _Outbox()
-    due = [(key, body) for key, body in _events(monitor) if key not in outbox.sent]
-    if not due or (outbox.owner and liveness.is_alive(outbox.owner, outbox.heartbeat_at)):
+    state = MonitorState.read(monitor.stored(monitor.name))
+    if row:
+        outbox = msgspec.convert(decode(row.document), _Outbox)
+    else:  # What is over by now is no news to a new address, or from a new monitor.
+        outbox = _Outbox(
+            [key for key, body in _alarms(monitor, state) if body["alarm"]["closed_at"]]
+        )
+    events = [*_alarms(monitor, state), *_outages(monitor, state, outbox.sent)]
+    due = [(key, body) for key, body in events if key not in outbox.sent]
+    is_taken = outbox.owner and liveness.is_alive(outbox.owner, outbox.heartbeat_at)
+    if is_taken or (row and not due):
         return
     token, owner = row.token if row else None, liveness.new_owner()
 
@@ -79,18 +88,31 @@ def announce(monitor: Monitor, url: str) -> None:
         liveness.release(owner)
 
 
-def _events(monitor: Monitor) -> Iterator[tuple[str, Json]]:
+def _alarms(monitor: Monitor, state: MonitorState) -> Iterator[tuple[str, Json]]:
     project = words.name(monitor.project)
-    for number, row in enumerate(MonitorState.read(monitor.stored(monitor.name)).alarms):
-        alarm = monitor.alarm(row)
-        texts = {"opened": [opening(project, alarm), *details(alarm)]}
+    for number, alarm in enumerate(map(monitor.alarm, state.alarms)):
+        yield _event(monitor, number, "opened", [opening(project, alarm), *details(alarm)], alarm)
         if alarm.closed_at:
-            texts["closed"] = [closing(project, alarm)]
-        for event, lines in texts.items():
-            id = f"{hash_text(monitor.name)}-{number}-{event}"
-            facts = {"id": id, "event": event, "project": monitor.project, "alarm": alarm}
-            plain = {"text": "\n".join(map(_inert, lines)), "mrkdwn": False, "unfurl_links": False}
-            yield id, plain | to_json(facts, "alarm")
+            yield _event(monitor, number, "closed", [closing(project, alarm)], alarm)
+
+
+def _outages(monitor: Monitor, state: MonitorState, sent: list[str]) -> Iterator[tuple[str, Json]]:
+    """Only of the last, and its end only to those who heard of its start."""
+    project = words.name(monitor.project)
+    begun = _event(monitor, state.outages, "outage", [outage_begun(project), *state.outage])
+    if state.outage:
+        yield begun
+    elif begun[0] in sent:
+        yield _event(monitor, state.outages, "outage_over", [outage_over(project)])
+
+
+def _event(
+    monitor: Monitor, number: int, event: str, lines: list[str], alarm: Alarm | None = None
+) -> tuple[str, Json]:
+    id = f"{hash_text(monitor.name)}-{number}-{event}"
+    facts = {"id": id, "event": event, "project": monitor.project, "alarm": alarm}
+    plain = {"text": "\n".join(map(_inert, lines)), "mrkdwn": False, "unfurl_links": False}
+    return id, plain | to_json(facts, "alarm")
 
 
 def _inert(line: str) -> str:

@@ -58,7 +58,7 @@ def _seconds(context: click.Context, option: click.Parameter, given: str | None)
 @click.option("--sample", type=float, metavar="SHARE", help="Score only this share, such as 0.1.")
 @click.option("--alpha", default=0.05, show_default=True, help="The chance of any false alarm.")
 @click.option("--every", metavar="TIME", callback=_seconds, help="Keep running, such as every 10m.")
-@click.option("--webhook", metavar="URL", help="Post there when an alarm opens or closes.")
+@click.option("--webhook", metavar="URL", help="Post alarms and outages there.")
 @engine_options
 def monitor(
     project: str,
@@ -71,7 +71,8 @@ def monitor(
 ) -> None:
     """Score the sessions that are new, and raise an alarm if quality has fallen.
 
-    It makes one pass, which suits cron, and exits with 1 while an alarm is open.
+    It makes one pass, which suits cron, and exits with 1 while an alarm is open. Otherwise it
+    exits with 2 in an outage, as of the judge, since it then cannot tell.
     """
     if webhook is not None:
         require_webhook(webhook)
@@ -109,4 +110,4 @@ def _pass(watching: Monitor, webhook: str | None, output: Output) -> int:
     except Undelivered as error:
         say(f"Error: {error}")
         return 1 if found.alarms else 2
-    return 1 if found.alarms else 0
+    return 1 if found.alarms else 2 if found.outage else 0

@@ -14,7 +14,9 @@ def view(found: Monitoring, compact: bool) -> Iterator[Block]:
     for alarm in found.alarms:
         yield Headline(Toned(opening(project, alarm), "worse"))
         yield Notes(details(alarm), tight=True)
-    if found.status == "unknown":
+    if found.outage:
+        yield Headline(Toned(outage_begun(project), "incomplete"))
+    elif found.status == "unknown":
         yield Headline(
             Toned(f"Unknown: {project} has no alarm, but is not fully seen.", "incomplete")
         )
@@ -51,6 +53,14 @@ def closing(project: str, alarm: Alarm) -> str:
         f"Closed: in {project}, {_subject(alarm)} had recovered by {alarm.closed_at:%F %R} UTC, "
         f"from the fall that began at {alarm.since:%F %R} UTC."
     )
+
+
+def outage_begun(project: str) -> str:
+    return f"Outage: traffic of {project} goes unjudged, so a fall could raise no alarm."
+
+
+def outage_over(project: str) -> str:
+    return f"The outage is over: traffic of {project} is judged again."
 
 
 def _subject(alarm: Alarm) -> str:
