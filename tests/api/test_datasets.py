@@ -61,7 +61,23 @@ def test_an_answer_left_in_the_input_is_pointed_out(caplog):
         roles([{"q": 1, "a": 2}], output_keys=["a"])
         assert not caplog.text
         roles([{"q": 1, "a": 2}])
-    assert "input: 'q', 'a'" in caplog.text
+    assert "will see every column, also 'a'." in caplog.text
+
+
+def test_expected_values_are_missed_only_where_an_evaluator_needs_them(caplog):
+    def run(evaluator, *more):
+        rows = [{"message": "Hello", "team": "billing", "language": "en"}]
+        eb.create_dataset("d", rows, input_keys=["message"])
+        eb.run_experiment(more or rows, lambda input: 1, [evaluator], progress=False)
+
+    with caplog.at_level(logging.WARNING):
+        run(lambda output: True)
+        run(lambda output, expected=None: True)
+        run(lambda output, **rest: True)
+        run(lambda output, expected: True, {"input": 1}, {"input": 2, "expected": 4})
+        assert not caplog.text
+        run(lambda output, expected: output == expected)
+    assert caplog.text.count("asks for the expected value, and no example has one") == 1
 
 
 def test_examples_are_stored_as_given():

@@ -573,6 +573,14 @@ def test_anthropics_models_play_the_user(model, client):
 
 
 @pytest.mark.slow
+def test_the_user_is_named_in_the_cost_and_its_rules_are_printed_once(cli, model):
+    model.respond = two_turns
+    found = run(BRIEFS, eb.simulate(model_agent, model="customer"), prices=PRICES)
+    assert "Evaluators and harness: 300 tokens in" in str(found.summary())
+    assert cli("trace", next(iter(found.runs))).stdout.count("You play a person") == 1
+
+
+@pytest.mark.slow
 def test_reuse_keeps_the_users_cost_apart_and_an_unknown_price_is_named(model):
     model.respond = two_turns
     chat = eb.simulate(echo, model="customer")

@@ -24,5 +24,8 @@ def test_from_the_one_entry_to_each_candidates_difference(browser, home):  # noq
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         page.locator("#candidates details[open]").get_by_role("link", name="Its runs").click()
         page.get_by_role("link", name="Its optimisation").click()
+        page.get_by_role("link", name="Check this verdict").click()
+        expect(page.locator("h1")).to_contain_text("Check this verdict")
+        page.go_back()
         page.get_by_role("link", name="one by one").click()
         expect(page.locator("h1")).to_contain_text("on 40 examples")

@@ -110,6 +110,8 @@ def test_an_alarm_is_marked_and_two_releases_or_periods_are_compared(browser, ur
     reference = eb.get_sessions("shop", until="2026-03-05")
     eb.monitor("shop", reference=reference, metrics=["solved"], progress=False)
     with visiting(browser, url) as page:
+        page.goto("/projects")
+        expect(page.locator("tbody th")).to_contain_text("alarm")
         for button in ("Compare releases", "Compare periods"):
             page.goto("/project?name=shop")
             expect(page.get_by_role("note")).to_contain_text(

@@ -122,12 +122,16 @@ def audit_dataset(
     ranked = []
     for places in chunks(open_ones):
         examples = examples_by_id(store, selection, [rows[at].id for at in places])
-        expected = {at: decode(examples[rows[at].id].output) for at in places}
+        outputs = ((at, decode(examples[rows[at].id].output)) for at in places)
+        expected = {at: each for at, each in outputs if each is not None}
         for at, (answer, agreeing) in _agreed(systems.values(), expected, metric, read).items():
             if agreeing > max(1, passing := int(tally.passing[at])):
                 scored = passing + int(tally.failing[at])
                 suspect = Suspect(rows[at].id, answer, agreeing, scored, expected[at])
                 ranked.append((-agreeing, passing, at, suspect))
+
+    # One system alone cannot show that an example tells none apart.
+    is_tried = tally.passing + tally.failing >= min(2, len(systems))
 
     def ids(chosen: Iterable[bool]) -> list[str]:
         return [row.id for row in itertools.compress(rows, chosen)]
@@ -140,8 +144,8 @@ def audit_dataset(
         systems=len(systems),
         suspects=[suspect for *_, suspect in sorted(ranked)],
         flaky=ids(tally.is_flaky),
-        always_passed=ids(tally.lowest == 1),
-        never_passed=ids(tally.highest == 0),
+        always_passed=ids(is_tried & (tally.lowest == 1)),
+        never_passed=ids(is_tried & (tally.highest == 0)),
         sensitivity=_sensitivity(lined_up, len(rows), high - low, tally.noise),
     )
 

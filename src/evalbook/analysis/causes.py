@@ -28,6 +28,7 @@ from evalbook.analysis.traffic import (
     Scoring,
     Traffic,
     describes_traffic,
+    is_machinery,
     release_rank,
 )
 from evalbook.binding.evaluator import BOOLEAN_LABELS
@@ -137,6 +138,9 @@ def _novelty(subject: LiveSubject) -> tuple[str, _Found] | None:
         has: Flags = np.array([each == value for each in new.traffic.values_of(key)])
         inside, rest = new.only(has), new.only(~has)
         if not inside.rows.size or sign * (test := subject.test(old, inside)).difference >= 0:
+            continue
+        # That a chosen release ran on a new host only says again that it is that release.
+        if new.traffic.chosen_by and is_machinery(key) and not rest.rows.size:
             continue
         others = subject.test(old, rest) if rest.rows.size else None
         is_alone = others is None or inside.rows.size >= _NEARLY_ALL * new.rows.size

@@ -32,6 +32,7 @@ class _Field(NamedTuple):
     is_turn: bool = False
     is_spare: bool = False
     """A turn that is shown only if nothing else tells the rows apart."""
+    is_nested: bool = False
 
 
 class Column:
@@ -55,7 +56,9 @@ class Column:
         lengths = (len(f"{each.label}: {each.text} · ") for each in main)
         if sum(lengths) <= self._width and not any(each.is_turn for each in main):
             return self._line(main, labelled=len(main) > 1)
-        telling.sort(key=lambda each: (each.is_turn, self._length(each)))
+        # What is nested in an input, such as a customer's record, must not crowd out the request.
+        is_input = not self._is_output
+        telling.sort(key=lambda e: (e.is_turn, is_input and e.is_nested, self._length(e)))
         return self._line(telling, labelled=len(main if self._is_output else telling) > 1)
 
     def _fields(self, value: Json) -> list[_Field]:
@@ -67,7 +70,7 @@ class Column:
 
     def _line(self, fields: list[_Field], *, labelled: bool) -> str:
         shown = []
-        for label, text, is_turn, is_spare in fields:
+        for label, text, is_turn, is_spare, _ in fields:
             is_plain = not labelled or (is_turn and not is_spare and label == "messages")
             heading = "" if is_plain else f"{label}: "
             room = max(self._width - len(heading), self._width // 2)
@@ -123,9 +126,9 @@ def _fields(value: Json, path: str, speakers: tuple[str, ...], depth: int = 0) -
     elif isinstance(value, str) and (media := _DATA_URL.match(value)):
         yield _Field(path, f"<{media[1]}, {hash_text(value)[:8]}>")
     elif isinstance(value, str) and value.strip():
-        yield _Field(path, value)
+        yield _Field(path, value, is_nested=depth > 1)
     else:
-        yield _Field(path, json.dumps(value, ensure_ascii=False, default=str))
+        yield _Field(path, json.dumps(value, ensure_ascii=False, default=str), is_nested=depth > 1)
 
 
 def _from_parting(text: str, others: Iterable[str], room: int) -> str:

@@ -270,6 +270,10 @@ class Summary(Reported):
     first_output_p50: float | None = None
     """Seconds until the first piece, over the streams that succeeded with no call replayed."""
     first_output_p95: float | None = None
+    unit: str = "run"
+    """What `runs` counts: `"trace"` or `"session"` for live traffic."""
+    has_harness: bool = False
+    """Whether `evaluator_usage` holds calls in `harness()`, such as a simulated user's."""
 
 
 def summarise(results: Results, by: Key | None = None, cluster: Cluster = None) -> Summary:
@@ -323,6 +327,7 @@ def summarise(results: Results, by: Key | None = None, cluster: Cluster = None) 
         totals={name: total.result for name, total in record.totals.items() if total.result},
         total_errors={name: total.error for name, total in record.totals.items() if total.error},
         evaluator_usage=results.evaluator_usage,
+        has_harness=any(each.evaluator == HARNESS for each in results.outlines),
         unpriced_runs=explain_unpriced_runs(results),
         unpriced_evaluations=explain_unpriced_evaluations(results),
         **replays_in(results),

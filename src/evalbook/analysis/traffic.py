@@ -26,7 +26,9 @@ SHARES_LEVEL = 0.01
 
 # The attributes that tell which system answered, the likeliest cause of a change first.
 _RELEASE = ("^service.version$", "release|version$|commit|revision", "model(_name)?$", "prompt")
-_MACHINERY = re.compile(r"(telemetry|process|host|os|k8s|container|cloud|faas|otel)\.")
+_MACHINERY = re.compile(
+    r"(telemetry|process|host|os|k8s|container|cloud|faas|otel|service\.instance)\."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +128,10 @@ def release_rank(key: str) -> int | None:
     """Set for an attribute that names a release of the system, and lower for a plainer one."""
     ranks = (at for at, pattern in enumerate(_RELEASE) if re.search(pattern, key, re.IGNORECASE))
     return None if _MACHINERY.match(key) else next(ranks, None)
+
+
+def is_machinery(key: str) -> bool:
+    return bool(_MACHINERY.match(key))
 
 
 def describes_traffic(key: str) -> bool:

@@ -43,6 +43,7 @@ from evalbook.stats.tests import least_p
 from evalbook.stats.unpaired import Sample, difference_interval, ranked, unpaired_test
 from evalbook.values import Json
 
+_HOW_TO_SCORE = "Use evaluate_traces, or `evalbook traces evaluate`."
 _UNFAIR: tuple[Gap, ...] = "shares_differ", "scored_unlike"
 """With these, not even a fall says anything."""
 _MOST_RELEASES = 3
@@ -367,7 +368,7 @@ def _doubts(sides: _Sides, is_default: bool, by: object, left_out: int) -> Itera
     for name, evaluator in old.metrics.items() if is_default and new.items else ():
         if name not in new.metrics and evaluator in old.evaluators:
             message = f"Only the baseline has scores of {name!r}, so a loss would not be seen."
-            yield Doubt(f"{name} scored on both sides", f"{message} Use evaluate_traces.")
+            yield Doubt(f"{name} scored on both sides", f"{message} {_HOW_TO_SCORE}")
     for name in sides.scorings.keys() - set(BUILT_IN_METRICS):
         before, after = (
             {item.scores[name].version for item in side.items if name in item.scores}
@@ -397,7 +398,7 @@ def _left_out(old: Traffic, new: Traffic, is_default: bool) -> Iterator[str]:
     if lone:
         yield f"Not compared: {words.listed(map(repr, lone))}, which only one side has."
     elif not old.metrics:
-        yield "These traces have no scores, so only failures count. Use evaluate_traces."
+        yield f"These traces have no scores, so only failures count. {_HOW_TO_SCORE}"
 
 
 def _renumbered(numbers: Indices) -> Indices:

@@ -257,7 +257,7 @@ def get_dataset(
 
     Args:
         dataset: Its object, id or name.
-        version: A version's id.
+        version: A version's id, or its number as the pages show it, such as `"v2"`.
         splits: Keeps only the examples in any of these.
         client: The store, if not the default.
 
@@ -334,6 +334,7 @@ def dataset_row(client: Client, reference: object) -> DatasetRow:
 def find_version(client: Client, row: DatasetRow, version: str | None) -> VersionRow:
     versions = {each.id: each for each in store_of(client).versions(row.id)}
     version_id = row.version_id if version is None else str(version)
+    versions = {f"v{each.number}": each for each in versions.values()} | versions
     if version_id not in versions:
         raise NotFoundError(
             f"The dataset {row.name!r} has no version {version!r}. {suggest(version_id, versions)}"

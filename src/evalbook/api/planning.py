@@ -3,7 +3,7 @@
 import itertools
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from evalbook.analysis.groups import Part, values_of
 from evalbook.api.client import Client, ClientLike, ScratchClient, client_for, store_of
 from evalbook.api.datasets import Dataset, get_dataset, import_source, selection_of
+from evalbook.binding.signature import EVALUATOR_OFFER, parameters_of
 from evalbook.binding.steps import Step
+from evalbook.engine.options import Log
 from evalbook.engine.plans import Plan, code_of, evaluator_record
 from evalbook.errors import UsageError, suggest
 from evalbook.files.formats import SUFFIXES
@@ -27,6 +29,7 @@ from evalbook.values import Json
 
 _STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno")
 
+_EXPECTED = ("expected", "reference")
 _REFERENCE_KEYS = ("dataset_id", "dataset_name", "version_id", "splits")
 
 
@@ -82,6 +85,17 @@ class StoredExamples(NamedTuple):
         values_of("cluster", cluster, Part(store, self.selection, rows))
         return self._replace(cluster=cluster)
 
+    def note_missing_expected(self, evaluators: Iterable[Step], log: Log) -> None:
+        """Such an evaluator would quietly find every output wrong."""
+        if needing := next(filter(_needs_expected, evaluators), None):
+            examples = by_position(store_of(self.client).examples, self.selection)
+            if all(each.output == "null" for each in examples):
+                log.warning(
+                    f"The evaluator {needing.name!r} asks for the expected value, and no example "
+                    "has one. Name its column in create_dataset's output_keys, or with "
+                    "`evalbook datasets import --output`."
+                )
+
     def plan(
         self,
         name: str,
@@ -111,6 +125,15 @@ class StoredExamples(NamedTuple):
         )
         store = store_of(self.client)
         return Plan(store=store, record=record, task=task, evaluators=evaluators, is_new=True)
+
+
+def _needs_expected(step: Step) -> bool:
+    """A ready-made evaluator says so itself."""
+    if not any(map(step.binding.asks_for, _EXPECTED)):
+        return False
+    parameters = parameters_of(step.function, step.name, EVALUATOR_OFFER)
+    is_required = any(e.name in _EXPECTED and e.default is e.empty for e in parameters)
+    return is_required and not str(getattr(step.function, "__module__", "")).startswith("evalbook.")
 
 
 def store_examples(

@@ -220,6 +220,7 @@ def launch_run(
 
     examples = store_examples(dataset, client, record=options.is_stored, limit=int(options.dry_run))
     examples = examples.clustered_by(cluster)
+    examples.note_missing_expected(scorers, options.log)
     settings = options.repetitions, options.description, options.metadata, params
     plan, against = examples.plan(name, step, scorers, *settings), None
     if reuse is not None:

@@ -159,6 +159,7 @@ def launch_sweep(
     name = default_name if name is None else read_name(name, "sweep")
 
     examples = store_examples(dataset, client, record=options.is_stored, limit=int(options.dry_run))
+    examples.note_missing_expected(scorers, options.log)
     store = store_of(examples.client)
     earlier = members_of(store, name) if resume else []
     if earlier:

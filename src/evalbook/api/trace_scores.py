@@ -98,7 +98,8 @@ def score_traces(traces: Traces, steps: Sequence[Step], options: Options) -> Sum
         except StoreError as error:
             unsaved_path(record.id).unlink(missing_ok=True)  # Nothing will resume that experiment.
             raise StoreError(f"{error.__cause__ or error} Score again to do the rest.") from error
-    return summarise(load_results(stage, record), cluster=False if traces.sessions else _session)
+    summary = summarise(load_results(stage, record), cluster=False if traces.sessions else _session)
+    return replace(summary, unit=traces.noun)
 
 
 def _as_runs(

@@ -20,7 +20,7 @@ from evalbook.rows.clock import from_datetime
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import SpanRow
 from evalbook.rows.spools import spooled
-from evalbook.rows.traces import TraceFilter, attribute_hash
+from evalbook.rows.traces import TraceFilter, attribute_hash, session_key
 from evalbook.store.paging import chunks, whole_runs
 from evalbook.store.protocol import Store
 from evalbook.tracing.spans import in_tree_order, whole_trace
@@ -318,6 +318,19 @@ def find_trace(client: Client, reference: str) -> list[SpanRow]:
         if spans := _read_trace(store_of(holder), storable(reference)):
             return spans
     raise NotFoundError(f"There is no trace or run {reference!r} in {location_of(client)}.")
+
+
+def find_session(client: Client, session_id: str, project: str | None) -> Trace:
+    projects = [project] if project else list_projects(client=client)
+    chosen = (Traces(client, e, [session_key(e, session_id)], sessions=True) for e in projects)
+    if not (found := [session for each in chosen for session in each]):
+        what = f"session {session_id!r} of {project!r}"
+        what = what if project else f"trace or run {session_id!r}, and no such session,"
+        raise NotFoundError(f"There is no {what} in {location_of(client)}.")
+    if found[1:]:
+        names = words.listed(repr(each.project) for each in found)
+        raise UsageError(f"{names} each have a session {session_id!r}. Name one with --project.")
+    return found[0]
 
 
 def _read_trace(store: Store, reference: str) -> list[SpanRow]:

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from evalbook.analysis.comparison import Comparison
+from evalbook.analysis.gate import Checked
 from evalbook.api import comparing, ranking
 from evalbook.api.client import ScratchClient
 from evalbook.api.experiments import Experiment, described
@@ -160,9 +161,10 @@ def compare(baseline: str, candidate: str, explain: bool, output: Output, **argu
     emit_comparison(comparing.compare(old, new, **arguments), output, explain)
 
 
-def emit_comparison(comparison: Comparison, output: Output, explain: bool) -> None:
-    more = {"explanation": lambda: comparison.explain().to_dict()} if explain else {}
-    emit(comparison, output, more, depth="full" if explain else "quick")
+def emit_comparison(result: Comparison | Checked, output: Output, explain: bool) -> None:
+    found = result.comparison if isinstance(result, Checked) else result
+    more = {"explanation": lambda: found.explain().to_dict()} if explain and found else {}
+    emit(result, output, more, depth="full" if explain else "quick")
 
 
 @click.command(cls=ReadsFiles)
@@ -181,17 +183,25 @@ def emit_comparison(comparison: Comparison, output: Output, explain: bool) -> No
 @click.option(
     "--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML."
 )
+@explain_option
 @_comparison_options
 def check(
-    experiment: str, baseline: str | None, junit: Path | None, output: Output, **arguments: Any
+    experiment: str,
+    baseline: str | None,
+    junit: Path | None,
+    explain: bool,
+    output: Output,
+    **arguments: Any,
 ) -> None:
     """Exit with 1, giving every reason, unless EXPERIMENT is sound and meets its limits."""
+    if explain and baseline is None:
+        raise click.UsageError("--explain needs --baseline. Or use `experiments show --explain`.")
     started = time.monotonic()
     *old, new = _experiments_named(arguments, *filter(None, [baseline]), experiment)
     checked = comparing.run_check(new, baseline=next(iter(old), baseline), **arguments)
     if junit:
         write_file(junit, junit_xml(checked, time.monotonic() - started))
-    emit(checked, output)
+    emit_comparison(checked, output, explain)
     if checked.reasons:
         raise click.exceptions.Exit(1)
 

@@ -37,7 +37,7 @@ from evalbook.cli.common import (
     yes_option,
 )
 from evalbook.cli.reading import ImportsFile, flags_of, given
-from evalbook.datasets.examples import Announce
+from evalbook.datasets.examples import Announce, warn_of_shown_answers
 from evalbook.datasets.roles import Layout
 from evalbook.files.options import SourceOptions
 from evalbook.report.terminal import table, text
@@ -81,7 +81,7 @@ def add(dataset: str, file: str, client: str | None, as_json: bool, **how: Any) 
 @options(client_option, json_option)
 def remove(dataset: str, ids: tuple[str, ...], client: str | None, as_json: bool) -> None:
     """Remove examples by id. Older versions keep them."""
-    _show_edited(get_dataset(dataset, client=client).remove_examples(ids), as_json)
+    show_edited(get_dataset(dataset, client=client).remove_examples(ids), as_json)
 
 
 @datasets.command("add-split")
@@ -93,10 +93,10 @@ def add_split(
     dataset: str, name: str, ids: tuple[str, ...], client: str | None, as_json: bool
 ) -> None:
     """Put examples in the split NAME, by id."""
-    _show_edited(get_dataset(dataset, client=client).add_split(name, ids), as_json)
+    show_edited(get_dataset(dataset, client=client).add_split(name, ids), as_json)
 
 
-def _show_edited(edited: Dataset, as_json: bool) -> None:
+def show_edited(edited: Dataset, as_json: bool) -> None:
     if as_json:
         show_json(_dataset_json(edited))
     else:
@@ -123,6 +123,8 @@ def list_(client: str | None, as_json: bool) -> None:
 @options(_part_options, json_option)
 def show_(dataset: str, limit: int, as_json: bool, **which: Any) -> None:
     """Show a dataset's splits and its first examples."""
+    from evalbook.analysis.gists import Column  # A listing need not load it.
+
     found = _part(dataset, **which)
     examples, splits = list(itertools.islice(found, limit)), split_sizes(version_of(found))
     if as_json:
@@ -132,10 +134,17 @@ def show_(dataset: str, limit: int, as_json: bool, **which: Any) -> None:
     if splits:
         sizes = ", ".join(f"{name} {size:,}" for name, size in splits.items())
         show(text(f"Splits of this version: {words.brief(sizes, 400)}"))
-    rows = (
-        map(words.brief, (each.id, each.input, each.output, each.metadata)) for each in examples
-    )
-    show(table(("id", "input", "expected", "metadata"), map(list, rows)))
+    roles = {
+        "input": [each.input for each in examples],
+        "expected": [each.output for each in examples],
+        "metadata": [each.metadata or None for each in examples],
+    }
+    columns = {"id": [words.brief(each.id) for each in examples]}
+    for role, values in roles.items():
+        if role == "input" or any(each is not None for each in values):
+            line = Column(values, 60, is_output=role == "expected")
+            columns[role] = ["" if each is None else line(each) for each in values]
+    show(table([*columns], zip(*columns.values(), strict=True)))
 
 
 @datasets.command()
@@ -150,11 +159,19 @@ def versions(dataset: str, client: str | None, as_json: bool) -> None:
         now = each.version_id == current.version_id
         described.append(_dataset_json(each) | {"created_at": at, "created_by": by, "current": now})
         made = f"{at:%F %T} by {by}" if by else f"{at:%F %T}"
-        rows.append((each.version_id, f"{len(each):,}", made, "current" if now else ""))
+        rows.append(
+            (
+                f"v{version_of(each).number}",
+                each.version_id,
+                f"{len(each):,}",
+                made,
+                "current" if now else "",
+            )
+        )
     if as_json:
         show_json(described)
     else:
-        show(table(("version", ">examples", "created (UTC)", ""), rows))
+        show(table(("version", "id", ">examples", "created (UTC)", ""), rows))
 
 
 @datasets.command()
@@ -224,8 +241,7 @@ def _read(
         show_json(_dataset_json(dataset) | {"roles": layouts[0].columns_by_role})
     else:
         show(text(_headline(dataset)), text(layouts[0]))
-    if layouts[0].may_show_answers:
-        say("The task will see every input column: to keep an answer from it, pass --output.")
+    warn_of_shown_answers(layouts[0])
 
 
 @datasets.command("audit")

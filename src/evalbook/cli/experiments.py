@@ -1,5 +1,7 @@
 """`evalbook experiments`."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +42,7 @@ from evalbook.cli.common import (
     write_report,
     yes_option,
 )
+from evalbook.errors import suggest
 from evalbook.records import ExperimentInfo, Run, Usage
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
@@ -155,11 +158,13 @@ def _listing(shown: list[_Listed]) -> Table:
     metavar="[METRIC]",
     help="Search for the examples on which it is weak.",
 )
+@click.option("--param", metavar="NAME", help="Print only this parameter, such as a prompt.")
 @html_option
 @client_option
 @json_option
 def show_(
     experiment: str,
+    param: str | None,
     explain: str | None,
     html: Path | None,
     client: str | None,
@@ -169,6 +174,11 @@ def show_(
     """Show an experiment's summary and its first runs, or what an optimisation found."""
     [(home, record, _)] = resolve(experiment, client=client)
     source = click.get_current_context().get_parameter_source
+    if param is not None:
+        if html or any(source(name) != _DEFAULT for name in ("explain", *which)):
+            raise click.UsageError("--param prints nothing else, so leave out the other options.")
+        _show_param(record.params, param, as_json)
+        return
     if record.search and all(source(name) == _DEFAULT for name in ("explain", *which)):
         from evalbook.api.optimizing import optimization_of
 
@@ -194,7 +204,10 @@ def show_(
         when = f"{each['at']:%Y-%m-%d %H:%M} UTC"
         show(text(f"{each['by']} replaced scores of {each['evaluator']!r} on {when}."))
     if runs:
-        show("", table(("run", "output or error", "scores"), map(_run_row, runs)))
+        from evalbook.analysis.gists import Column  # A listing need not load it.
+
+        line = Column((run.output for run in runs if not run.error), 60, is_output=True)
+        show("", table(("run", "output or error", "scores"), (_run_row(e, line) for e in runs)))
     if explanation:
         show("", explanation)
 
@@ -287,6 +300,17 @@ def describe(experiment: str, description: str, client: str | None) -> None:
     say(f"{found.name!r} ({found.id}) has {'a new' if found.description else 'no'} description.")
 
 
+def _show_param(params: dict[str, Any], name: str, as_json: bool) -> None:
+    if name not in params:
+        raise click.UsageError(f"It has no parameter {name!r}. {suggest(name, params)}")
+    if as_json or not isinstance(value := params[name], str):
+        show_json(params[name])
+    elif sys.stdout.isatty():
+        show(*map(text, value.splitlines()))
+    else:  # Byte for byte, so that `--param NAME=@FILE` reads the same text back.
+        click.echo(value.encode(), nl=False)
+
+
 def _origin(experiment: ExperimentInfo) -> str:
     facts = [f"id {experiment.id}", f"dataset version {experiment.dataset_version_id}"]
     if experiment.created_by:
@@ -298,11 +322,11 @@ def _origin(experiment: ExperimentInfo) -> str:
     return "\n".join(filter(None, [", ".join(facts), experiment.description]))
 
 
-def _run_row(run: Run) -> tuple[object, ...]:
+def _run_row(run: Run, line: Callable[[Any], str]) -> tuple[object, ...]:
     scores = []
     for name, evaluation in run.evaluations.items():
         result = evaluation.result
         shown = "error" if result is None else result.label or words.number(result.score)
         scores.append(f"{name} {words.brief(shown, 20)}")
-    outcome = text(words.brief(run.error), "red") if run.error else words.brief(run.output)
+    outcome = text(words.brief(run.error), "red") if run.error else line(run.output)
     return run.id, outcome, ", ".join(scores)

@@ -104,6 +104,8 @@ def _pass(watching: Monitor, webhook: str | None, output: Output) -> int:
     except SystemExit:  # SIGTERM, which is reported as any other interruption.
         raise KeyboardInterrupt from None
     emit(found, output)
+    if any(alarm.to_read for alarm in found.alarms) and not output.as_json:
+        say("`evalbook trace SESSION` prints one, and `evalbook serve` shows them all.")
     try:
         if webhook:
             announce(watching, webhook)

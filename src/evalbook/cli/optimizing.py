@@ -1,11 +1,12 @@
 """`evalbook optimize`."""
 
+import shlex
 from typing import Any
 
 import click
 
 from evalbook.api.optimizing import launch_optimization
-from evalbook.cli.common import Output, emit, output_options
+from evalbook.cli.common import Output, emit, output_options, say
 from evalbook.cli.comparing import alpha_option
 from evalbook.cli.running import call_new_run, new_run_options, run_options
 
@@ -31,5 +32,11 @@ def optimize(tune: tuple[str, ...], output: Output, **arguments: Any) -> None:
     """Rewrite a task's prompts from its failures, and test the best on held-out examples."""
     found = call_new_run(launch_optimization, tune=tune or None, **arguments)
     emit(found, output)
+    if found.verdict == "better" and arguments["record"]:
+        store = " --client STORE" if arguments["client"] else ""  # Its address may be a secret.
+        for name, value in found.params.items():
+            if value != found.candidates[0].params.get(name, value):
+                how = shlex.join(["evalbook", "experiments", "show", found.id, "--param", name])
+                say(f"To keep it: {how}{store} > FILE")
     if found.verdict == "incomplete" and not found.projection:
         raise click.exceptions.Exit(1)

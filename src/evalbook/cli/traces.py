@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import click
 from rich.console import Group, RenderableType
@@ -10,19 +10,19 @@ from rich.text import Text
 from rich.tree import Tree
 
 from evalbook import words
-from evalbook.analysis.gists import Column, shortened
+from evalbook.analysis.gists import Column, gist, shortened
 from evalbook.api import comparing
 from evalbook.api.client import Client, client_for, store_of
-from evalbook.api.selections import trace_rows
+from evalbook.api.datasets import create_dataset, get_dataset
+from evalbook.api.selections import Traces
 from evalbook.api.trace_scores import launch_trace_scoring
 from evalbook.api.traces import (
-    choose_traces,
     delete_traces,
+    find_session,
     find_trace,
     get_sessions,
     get_traces,
     import_traces,
-    read_filter,
     read_moment,
     score_in,
 )
@@ -45,11 +45,13 @@ from evalbook.cli.comparing import (
     metrics_option,
     verdict_alpha_option,
 )
+from evalbook.cli.datasets import show_edited
 from evalbook.cli.running import call, engine_options, evaluator_option
+from evalbook.errors import NotFoundError
+from evalbook.records import Trace
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import SECOND, now, to_datetime
 from evalbook.rows.results import SpanRow
-from evalbook.rows.traces import TraceRow
 from evalbook.tracing.messages import Turn, messages_apart, turns_of
 from evalbook.tracing.usage import ModelCall, is_replayed, model_calls
 from evalbook.values import decode
@@ -58,24 +60,29 @@ _MESSAGE_WIDTH = 1500
 
 
 @click.command()
-@click.argument("run_or_trace")
+@click.argument("id")
+@click.option("--project", help="Of a session, if several projects have its id.")
 @client_option
 @json_option
-def trace(run_or_trace: str, client: str | None, as_json: bool) -> None:
-    """Print the spans of a run, given its id or its trace's, with messages, tokens and errors.
+def trace(id: str, project: str | None, client: str | None, as_json: bool) -> None:
+    """Print the spans of a run or a trace, with messages, tokens and errors, or a session's turns.
 
     Long messages are shortened, and --json has them whole.
     """
-    spans = find_trace(client_for(client), run_or_trace)
-    if as_json:
-        show_json([span.to_record() for span in spans])
-    else:
-        show(_tree(spans))
+    home = client_for(client)
+    try:
+        spans = None if project else find_trace(home, id)
+    except NotFoundError:
+        spans = None
+    if spans is None:
+        session = find_session(home, id, project)
+        return show_json(session) if as_json else show(*_conversation(session))
+    return show_json([span.to_record() for span in spans]) if as_json else show(_tree(spans))
 
 
 @click.group()
 def traces() -> None:
-    """Find, score, compare, import and delete production traces."""
+    """Find, score, compare, keep, import and delete production traces."""
 
 
 filters = options(
@@ -106,35 +113,58 @@ def read_filters(given: dict[str, Any]) -> dict[str, Any]:
     return which | {"attributes": assignments(which["attributes"]), "scores": scores}
 
 
+def _choose(project: str, sessions: bool, arguments: dict[str, Any]) -> Traces:
+    choose = get_sessions if sessions else get_traces
+    return cast(Traces, choose(project, **read_filters(arguments), client=arguments["client"]))
+
+
 @traces.command("list")
 @click.option("--project", help="Without it, the projects are listed.")
+@click.option("--sessions", is_flag=True, help="List whole conversations.")
 @filters
 @click.option("--limit", type=int, help="Only the newest. [default: the sample, or 50]")
 @client_option
 @json_option
-def list_(project: str | None, client: str | None, as_json: bool, **which: Any) -> None:
+def list_(
+    project: str | None, sessions: bool, client: str | None, as_json: bool, **which: Any
+) -> None:
     """List the projects, or one's traces, newest first. `evalbook trace ID` prints one."""
-    home = client_for(client)
     if project is None:
-        if any(which.values()):
+        if sessions or any(which.values()):
             raise click.UsageError("Name the project whose traces to choose from, with --project.")
-        return _list_projects(home, as_json)
+        return _list_projects(client_for(client), as_json)
     limit = which["sample"] or 50 if which["limit"] is None else which["limit"]
-    which = read_filters(which) | {"limit": limit}
+    chosen = _choose(project, sessions, which | {"limit": limit, "client": client})
     if as_json:
-        return show_json(list(get_traces(project, **which, client=home)))
-    choice = {name: which.pop(name) for name in ("sample", "seed", "limit")}
-    chosen = choose_traces(home, read_filter(project, **which), **choice)
+        return show_json(list(chosen))
     if not chosen:
-        return say("No trace matches.")
-    headings = "trace", "started (UTC)", "input", "output or error", ">latency", ">tokens", ">cost"
-    rows = list(trace_rows(store_of(home), chosen))
-    asked = Column((decode(each.input) for each in rows), 36)
-    answered = Column((decode(each.output) for each in rows), 36, is_output=True)
-    show(table(headings, (_row(each, asked, answered) for each in rows)))
-    if len(chosen) == limit and not choice["sample"]:
+        return say(f"No {chosen.noun} matches.")
+    headings = "started (UTC)", "input", "output or error", ">latency", ">tokens", ">cost"
+    found = list(chosen.read(spans=False))
+    asked = Column((each.input for each in found), 36)
+    answered = Column((each.output for each in found), 36, is_output=True)
+    show(table((chosen.noun, *headings), (_row(each, asked, answered) for each in found)))
+    if len(chosen) == limit and not which["sample"]:
         say("There may be older ones. Raise --limit to see them.")
     return None
+
+
+@traces.command("add-to")
+@click.argument("dataset")
+@click.option("--project", required=True)
+@click.option("--sessions", is_flag=True, help="Add whole conversations.")
+@filters
+@click.option("--limit", type=int, help="Only the newest.")
+@client_option
+@json_option
+def add_to(dataset: str, project: str, sessions: bool, as_json: bool, **arguments: Any) -> None:
+    """Add traces to a dataset, new or existing. Those that it has stay as they are."""
+    if not (chosen := _choose(project, sessions, arguments)):
+        raise click.UsageError(f"No {chosen.noun} matches, so there is nothing to add.")
+    if store_of(chosen.client).datasets(dataset):
+        show_edited(get_dataset(dataset, client=chosen.client).add_examples(chosen), as_json)
+    else:
+        show_edited(create_dataset(dataset, chosen, client=chosen.client), as_json)
 
 
 @traces.command()
@@ -149,8 +179,7 @@ def evaluate(project: str, sessions: bool, as_json: bool, **arguments: Any) -> N
 
     It exits with 1 if an evaluator failed or the budget ran out. Run it again to do the rest.
     """
-    choose = get_sessions if sessions else get_traces
-    chosen = choose(project, **read_filters(arguments), client=arguments["client"])
+    chosen = _choose(project, sessions, arguments)
     summary = call(launch_trace_scoring, chosen, **arguments)
     if as_json:
         show_json(summary.to_dict())
@@ -266,20 +295,36 @@ def _list_projects(client: Client, as_json: bool) -> None:
         show(table(("project", ">traces", ">failed", "latest (UTC)"), rows))
 
 
-def _row(trace: TraceRow, inputs: Column, outputs: Column) -> tuple[object, ...]:
+def _row(trace: Trace, inputs: Column, outputs: Column) -> tuple[object, ...]:
     asked, answered = (
-        "–" if side == "null" else column(decode(side))
+        "–" if side is None else column(side)
         for side, column in ((trace.input, inputs), (trace.output, outputs))
     )
+    seconds = sum((e.end_time - e.start_time).total_seconds() for e in trace.turns or [trace])
     return (
-        trace.trace_id,
-        _time(trace.start_time),
+        words.brief((trace.turns and trace.session_id) or trace.trace_id, 200),
+        f"{trace.start_time:%F %R}",
         asked,
         text(words.brief(trace.error, 36), "red") if trace.error else answered,
-        words.duration(trace.latency),
-        f"{trace.input_tokens + trace.output_tokens:,}",
-        words.dollars(trace.cost),
+        words.duration(seconds),
+        f"{trace.usage.input_tokens + trace.usage.output_tokens:,}",
+        words.dollars(trace.usage.cost),
     )
+
+
+def _conversation(session: Trace) -> Iterator[Text]:
+    for turn in session.turns:
+        yield text(f"Trace {turn.trace_id}", "bold") + text(f"  {turn.start_time:%F %R} UTC", "dim")
+        yield text(f"  user: {gist(turn.input, _MESSAGE_WIDTH)}")
+        if turn.error:
+            yield text(f"  ERROR {words.brief(turn.error, 200)}", "red")
+        else:
+            yield text(f"  assistant: {gist(turn.output, _MESSAGE_WIDTH, is_output=True)}")
+    for name, each in session.evaluations.items():
+        if result := each.result:
+            given = words.brief(result.label or words.number(result.score))
+            why = f" ({words.brief(result.explanation, 300)})" if result.explanation else ""
+            yield text(f"{words.name(name)}: {given}{why}")
 
 
 def _time(time: int) -> str:
@@ -291,12 +336,12 @@ def _tree(spans: Sequence[SpanRow]) -> RenderableType:
     calls = {call.span_id: call for call in model_calls(spans)}
     nodes: dict[str | None, Tree] = {}
     roots = []
-    earlier: list[Turn] = []
+    earlier: dict[Turn, list[Turn]] = {}  # By first message: a simulated user's calls alternate.
     for span in spans:
         label = _label(span, calls.get(span.span_id))
         if turns := turns_of(messages_apart(decode(span.attributes))[0]):
-            label = Text("\n").join([label, *_messages(turns, earlier)])
-            earlier = turns
+            label = Text("\n").join([label, *_messages(turns, earlier.get(turns[0], []))])
+            earlier[turns[0]] = turns
         if parent := nodes.get(span.parent_id):
             nodes[span.span_id] = parent.add(label)
         else:

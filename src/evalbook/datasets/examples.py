@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from evalbook import words
 from evalbook.attachments import Attachment
 from evalbook.datasets.ids import IdAssigner
-from evalbook.datasets.roles import Layout, StoredRoles, lay_out
+from evalbook.datasets.roles import Layout, StoredRoles, lay_out, likely_answers
 from evalbook.datasets.shapes import DatasetShape
 from evalbook.errors import DataError, UsageError, mention, message_of, option
 from evalbook.files.formats import DELIMITED, open_rows
@@ -132,14 +132,18 @@ def read_examples(
 
 
 def _log_roles(layout: Layout, options: SourceOptions) -> None:
-    message = printable(f"Columns were given these roles. {layout}.")
-    if layout.may_show_answers:
+    if options.input_keys is None and layout.shape != "export":
+        log.info(printable(f"Columns were given these roles. {layout}."))
+    warn_of_shown_answers(layout)
+
+
+def warn_of_shown_answers(layout: Layout) -> None:
+    if shown := layout.shown_answers:
         log.warning(
-            f"{message} The task will see every input column. To keep an answer from it, name "
-            "that with create_dataset's output_keys, or `evalbook datasets import --output`."
+            f"The task will see every column, also {words.first_few(map(quoted, shown), 10)}. If "
+            "that is the expected value, name it in create_dataset's output_keys, or with "
+            "`evalbook datasets import --output`."
         )
-    elif options.input_keys is None and layout.shape != "export":
-        log.info(message)
 
 
 class _Plan(NamedTuple):
@@ -204,8 +208,8 @@ class _Mapper:
 
     @property
     def possible_answers(self) -> list[str]:
-        """The columns that nobody gave a role, if no row has an expected value."""
-        return [] if self._expected else list(self._spare)
+        """The likely answers that nobody gave a role, if no row has an expected value."""
+        return [] if self._expected else likely_answers(self._spare)
 
     def _exported(self, row: dict[str, Json]) -> dict[str, Json]:
         cells = read_csv_export(row) if JSON_CELLS in row else row

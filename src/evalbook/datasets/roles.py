@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -21,6 +21,16 @@ _MESSAGES = "attributes.llm.input_messages"
 _MESSAGE_FIELD = re.compile(rf"{re.escape(_MESSAGES)}\.(\d+)\.(.+)")
 _SPAN_INPUT, _SPAN_OUTPUT = "attributes.input.value", "attributes.output.value"
 _SPAN_METADATA = "attributes.metadata"
+_ANSWER = re.compile(
+    r"^[ay]$|answer|expect|referenc|ideal|target|output|label|truth|gold|solution|correct"
+    r"|response|reply|completion",
+    re.IGNORECASE,
+)
+
+
+def likely_answers(columns: Iterable[str]) -> list[str]:
+    """By their names. Much data has no expected values, and needs none."""
+    return [*filter(_ANSWER.search, columns)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,9 +99,10 @@ class Layout:
         }
 
     @property
-    def may_show_answers(self) -> bool:
-        """Whether several columns became the input with nobody choosing them."""
-        return self.shape == "plain" and not self.chosen and len(self.input.columns) > 1
+    def shown_answers(self) -> list[str]:
+        """The likely answers among several columns that became the input, unchosen."""
+        is_guess = self.shape == "plain" and not self.chosen and len(self.input.columns) > 1
+        return likely_answers(self.input.columns) if is_guess else []
 
     @property
     def columns_by_role(self) -> dict[str, list[str]]:

@@ -271,7 +271,9 @@ def _change_table(title: str, changes: Sequence[Change], width: int, reason_widt
         rows.append((name, asked(each.example.input), expected, old, new, *moves))
         reasons.append(reason_beside(new, each.candidate_reason, reason_width))
     numbers = (">these runs", ">mean of repetitions") if repeated else (">score",)
-    headings = "example", "input", "expected", "baseline", "candidate", *numbers
+    headings: Sequence[str] = "example", "input", "expected", "baseline", "candidate", *numbers
+    if all(each.example.output is None for each in changes):
+        headings, *rows = ((*row[:2], *row[3:]) for row in (headings, *rows))
     return Table(headings, rows, title=title, verbatim=True, reasons=reasons, listed=True)
 
 

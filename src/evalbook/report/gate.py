@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from evalbook import words
+from evalbook.analysis.explanation import Depth
 from evalbook.analysis.gate import Checked, Condition, largest_loss
 from evalbook.report import comparison
 from evalbook.report.blocks import Block, Headline, Outcomes, Section, Toned, Warnings
@@ -12,13 +13,13 @@ from evalbook.report.comparison_words import amount
 from evalbook.values import printable
 
 
-def view(checked: Checked, compact: bool) -> Iterator[Block]:
+def view(checked: Checked, compact: bool, depth: Depth = "quick") -> Iterator[Block]:
     yield Warnings(checked.warnings)
     yield Headline(headline(checked))
     failed_first = sorted(checked.conditions, key=lambda each: each.passed)
     yield Outcomes([Toned(each.message, _outcome(each)) for each in failed_first])
     if checked.comparison:
-        yield Section(comparison.body(checked.comparison, compact))
+        yield Section(comparison.body(checked.comparison, compact, depth))
 
 
 def headline(checked: Checked) -> str:

@@ -64,7 +64,7 @@ def notes(found: Difference) -> Iterator[str]:
 def unchecked(metrics: list[str]) -> str:
     return (
         f"A model judged {words.listed(map(words.name, metrics))}, and nobody has checked it here: "
-        'open "Check this verdict" on the comparison page, or label what to_label() gives.'
+        'use "Check this verdict" on its page in `evalbook serve`, or to_label() in Python.'
     )
 
 

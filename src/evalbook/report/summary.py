@@ -12,7 +12,7 @@ _HEADINGS = (">mean", ">95% interval", ">scored", ">failed", ">errored", ">skipp
 
 def view(summary: Summary, compact: bool) -> Iterator[Block]:
     facts = words.tallies({"failed": summary.failed, "missing": summary.missing})
-    facts = [summary.status.lower(), words.count(summary.runs, "run"), *facts]
+    facts = [summary.status.lower(), words.count(summary.runs, summary.unit), *facts]
     yield Headline(f"{summary.name}: {', '.join(facts)}")
     rows = [
         (words.directed(name, each.direction), *_cells(each), _labels(each))
@@ -42,11 +42,12 @@ def footnotes(summary: Summary) -> list[str]:
     if summary.first_output_p50 is not None and summary.first_output_p95 is not None:
         median, slow = map(words.duration, (summary.first_output_p50, summary.first_output_p95))
         lines.append(f"First output: median {median}, 95th percentile {slow}")
-    for role, usage in (("Tasks", summary.task_usage), ("Evaluators", summary.evaluator_usage)):
+    others = "Evaluators and harness" if summary.has_harness else "Evaluators"
+    for role, usage in (("Tasks", summary.task_usage), (others, summary.evaluator_usage)):
         if usage and (usage.input_tokens or usage.output_tokens or usage.cost):
             lines.append(f"{role}: {words.usage(usage)}")
     for noun, unpriced in (
-        ("run", summary.unpriced_runs),
+        (summary.unit, summary.unpriced_runs),
         ("evaluation", summary.unpriced_evaluations),
     ):
         if unpriced:

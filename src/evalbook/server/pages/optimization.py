@@ -14,6 +14,10 @@ router = new_router()
 @router.get("/optimizations/{reference}")
 def optimization(visit: Visiting, reference: str) -> Response:
     client, record = visit.request.app.state.client, visit.experiment(reference)
-    shown = overview(optimization_of(Found(client, record)))
+    found = optimization_of(Found(client, record))
+    tested = found.comparison
+    can_check = tested and tested.paired and tested._evidence.labelled.can_check
+    shown = overview(found)
+    shown["can_check"] = can_check
     dataset = dataset_row(client, record.selection.dataset_id)
     return visit.show("search", **shown, limit=MOST_CHARACTERS, record=record, dataset=dataset)

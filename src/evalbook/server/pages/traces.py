@@ -9,6 +9,7 @@ from fastapi import Response
 from fastapi.responses import RedirectResponse
 
 from evalbook import words
+from evalbook.analysis.watching import alarms_in
 from evalbook.api.datasets import create_dataset, get_dataset
 from evalbook.api.labels import add_evaluation
 from evalbook.api.selections import Traces, trace_rows
@@ -58,7 +59,10 @@ router = new_router()
 def projects(visit: Visiting) -> Response:
     found = in_order(visit, [each for each in visit.store.projects() if each.traces], _COLUMNS)
     pager = visit.pager(_PER_PAGE).of(len(found))
-    return visit.show("projects", listed=found[pager.start :][: pager.size], pager=pager)
+    listed = found[pager.start :][: pager.size]
+    alarms = ((each.name, alarms_in(visit.store.states(each.name))) for each in listed)
+    alarmed = {name for name, own in alarms if any(each.closed_at is None for each in own)}
+    return visit.show("projects", listed=listed, alarmed=alarmed, pager=pager)
 
 
 @router.get("/traces")
