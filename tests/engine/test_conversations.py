@@ -13,6 +13,7 @@ import httpx
 import openai
 import pydantic
 import pytest
+from openinference.instrumentation.openai import OpenAIInstrumentor
 from servers import postgres, served  # noqa: F401
 from support import ROOT, completion, message, only_run, outputs, run, wait_until
 
@@ -573,9 +574,11 @@ def test_anthropics_models_play_the_user(model, client):
 
 
 @pytest.mark.slow
-def test_the_user_is_named_in_the_cost_and_its_rules_are_printed_once(cli, model):
+def test_the_user_is_named_in_the_cost_and_its_rules_are_printed_once(cli, model, request):
+    OpenAIInstrumentor().instrument()
+    request.addfinalizer(OpenAIInstrumentor().uninstrument)
     model.respond = two_turns
-    found = run(BRIEFS, eb.simulate(model_agent, model="customer"), prices=PRICES)
+    found = run(BRIEFS, eb.simulate(echo, model="customer"), prices=PRICES)
     assert "Evaluators and harness: 300 tokens in" in str(found.summary())
     assert cli("trace", next(iter(found.runs))).stdout.count("You play a person") == 1
 
