@@ -258,6 +258,7 @@ def test_wrong_calls_are_refused(cli):
     assert "would slide" in cli(*COMMAND, "--reference", "14d..7d", code=2).stderr
     assert "FROM..TO" in cli(*COMMAND, "--reference", "2026-03-01", code=2).stderr
     assert "such as 90s" in cli(*COMMAND, "--every", "0m", code=2).stderr
+    assert "--summary-evaluator" not in cli("monitor", "--help").stdout
     assert "https://" in cli(*COMMAND, "--webhook", "hooks", code=2).stderr
 
 

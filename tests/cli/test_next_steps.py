@@ -16,7 +16,7 @@ def echo(input, prompt=""):
     return input
 
 
-def test_a_session_is_listed_read_and_kept(cli):
+def test_a_session_is_listed_read_and_kept(cli, caplog):
     send(0, 6, 0.5, turns=2)
     project = "--project", "shop", "--sessions"
     assert "completed, 6 sessions" in cli("traces", "evaluate", *project, "-e", "shop:good").stdout
@@ -26,6 +26,9 @@ def test_a_session_is_listed_read_and_kept(cli):
     printed = cli("trace", bad[0]).stdout
     assert printed.count("user: Help!\n  assistant: No idea.") == 2 and "good: False" in printed
     assert len(json.loads(cli("trace", bad[0], "--json").stdout)["turns"]) == 2
+    failed = cli("traces", "evaluate", *project, "-e", "math:sqrt", code=1)
+    [named] = re.findall(r"failed on example '(.*?)'", failed.stderr + caplog.text)[:1]
+    assert "user: Help!" in cli("trace", named).stdout
     assert "no session 's0' of 'other'" in cli("trace", "s0", "--project", "other", code=2).stderr
     for _ in range(2):
         cli("traces", "add-to", "bad", *project, "--score", "good=0")
@@ -132,3 +135,18 @@ def test_a_search_says_how_to_keep_its_prompt(cli, model):
     result = cli(*command, *more)
     [advice] = re.findall(r"To keep it: evalbook (.*) > FILE", result.stderr)
     assert cli(*advice.split()).stdout == json.loads(result.stdout)["params"]["prompt"] != PROMPT
+
+
+def test_a_rounds_labels_do_not_pass_for_the_experiments_mean(cli, chats):
+    for _, run in eb.compare("Done", "No").to_label(2):
+        eb.add_evaluation(run, "solved_human", True)
+    assert "solved 0.000, solved_human 1.000 of 2" in cli("experiments", "list").stdout
+    assert (
+        "solved_human is the mean of the labelled runs alone"
+        in cli("experiments", "show", "No").stdout
+    )
+
+
+def test_a_certain_gain_is_not_called_a_loss(cli, chats):
+    checked = cli("check", "Done", "--baseline", "No", "--margin", "solved=0.1")
+    assert "'solved' has lost nothing, within its margin" in checked.stdout

@@ -16,6 +16,7 @@ def test_from_the_one_entry_to_each_candidates_difference(browser, home):  # noq
         expect(page.locator("#experiments tbody tr")).to_have_count(1)
         page.locator("#experiments").get_by_role("link", name=MARKUP).click()
         expect(page.locator("h1")).to_contain_text("Better: the rewrite beats the original")
+        expect(page.locator("h1 strong")).to_have_text("Better:")
         expect(page.locator("#search circle")).to_have_count(len(found.candidates))
         page.locator("#candidates summary").nth(1).click()
         added = found.candidates[2].params["prompt"].splitlines()[-1]

@@ -378,10 +378,8 @@ def _metric(name: str, found: Difference, margin: float | None) -> Condition:
         )
         return _sound(title, False, message)
     relation = "within" if loss <= margin else "more than"
-    message = (
-        f"{name!r} may have lost up to {max(loss, 0):.3g}, {relation} its margin of {margin:g}: "
-        f"{_move(found)}."
-    )
+    lost = f"may have lost up to {loss:.3g}" if loss > 0 else "has lost nothing"
+    message = f"{name!r} {lost}, {relation} its margin of {margin:g}: {_move(found)}."
     return Condition(title, loss <= margin, message)
 
 

@@ -205,6 +205,8 @@ class Metric:
     passes: InitVar[Passes | None]
     direction: Direction = "maximize"
     """Whether higher scores are better, or lower."""
+    by_people: bool = False
+    """Whether these are people's labels, which may be on only some of the runs."""
 
     def __post_init__(self, passes: Passes | None) -> None:
         self._passes: Passes | None
@@ -364,6 +366,7 @@ def metric_of(
         flaky=list(map(id_of, np.flatnonzero(_disagreeing(grid, scores, binary)).tolist())),
         passes=_passes(scores) if binary else None,
         direction=grid.evaluator.direction,
+        by_people=grid.by_people,
     )
 
 

@@ -321,9 +321,12 @@ def find_trace(client: Client, reference: str) -> list[SpanRow]:
 
 
 def find_session(client: Client, session_id: str, project: str | None) -> Trace:
+    """By its id, or by the key that an evaluator's error names it by."""
     projects = [project] if project else list_projects(client=client)
-    chosen = (Traces(client, e, [session_key(e, session_id)], sessions=True) for e in projects)
-    if not (found := [session for each in chosen for session in each]):
+    chosen = (
+        Traces(client, e, [session_key(e, session_id), session_id], sessions=True) for e in projects
+    )
+    if not (found := [one for each in chosen for one in each if one.project == each.project]):
         what = f"session {session_id!r} of {project!r}"
         what = what if project else f"trace or run {session_id!r}, and no such session,"
         raise NotFoundError(f"There is no {what} in {location_of(client)}.")

@@ -99,6 +99,8 @@ class _Listed(NamedTuple):
     experiment: Experiment
     runs: int
     scores: dict[str, float]
+    labelled: dict[str, str]
+    """What to say after people's labels that only some runs have."""
     usage: Usage
 
 
@@ -106,7 +108,12 @@ def _listed(experiment: Experiment) -> _Listed:
     summary = experiment.summary()
     scores = {name: each.mean for name, each in summary.metrics.items() if each.mean is not None}
     usage = summary.task_usage + (summary.evaluator_usage or Usage())
-    return _Listed(experiment, summary.runs, scores, usage)
+    labelled = {
+        name: f" of {each.scored:,}"
+        for name, each in summary.metrics.items()
+        if each.by_people and each.scored < each.total
+    }
+    return _Listed(experiment, summary.runs, scores, labelled, usage)
 
 
 def _listed_json(listed: _Listed) -> dict[str, Any]:
@@ -129,10 +136,13 @@ def _listing(shown: list[_Listed]) -> Table:
             *([commits.get(each.id, "")] if commits else []),
             *([each.created_by or ""] if authors else []),
             *(words.brief(each.params.get(name, ""), 24) for name in names),
-            ", ".join(f"{words.brief(name, 30)} {words.number(scores[name])}" for name in scores),
+            ", ".join(
+                f"{words.brief(name, 30)} {words.number(scores[name])}{labelled.get(name, '')}"
+                for name in scores
+            ),
             "–" if usage == Usage() else words.dollars(usage.cost),
         )
-        for each, runs, scores, usage in shown
+        for each, runs, scores, labelled, usage in shown
     ]
     headings = (
         "id",

@@ -14,9 +14,9 @@ from evalbook.api.passes import Monitor, Pass
 from evalbook.api.traces import choose_traces, read_filter
 from evalbook.api.webhooks import Undelivered, announce, require_webhook
 from evalbook.arguments import age_in
-from evalbook.cli.common import Output, emit, say
+from evalbook.cli.common import Output, emit, json_option, say
 from evalbook.cli.comparing import limit_option, metrics_option
-from evalbook.cli.running import call, engine_options, evaluator_option
+from evalbook.cli.running import call, calling_options, evaluator_option
 from evalbook.errors import StoreError
 
 
@@ -59,7 +59,8 @@ def _seconds(context: click.Context, option: click.Parameter, given: str | None)
 @click.option("--alpha", default=0.05, show_default=True, help="The chance of any false alarm.")
 @click.option("--every", metavar="TIME", callback=_seconds, help="Keep running, such as every 10m.")
 @click.option("--webhook", metavar="URL", help="Post alarms and outages there.")
-@engine_options
+@calling_options
+@json_option
 def monitor(
     project: str,
     reference: tuple[str, str],

@@ -40,14 +40,14 @@ def json_object(context: click.Context, parameter: click.Parameter, text: str | 
 evaluator_option = click.option(
     "-e", "--evaluator", "evaluators", multiple=True, metavar="FILE.py:NAME", help="May repeat."
 )
-run_options = options(
-    click.option(
-        "--summary-evaluator",
-        "summary_evaluators",
-        multiple=True,
-        metavar="FILE.py:NAME",
-        help="Called once, on all outputs. May repeat.",
-    ),
+_summary_option = click.option(
+    "--summary-evaluator",
+    "summary_evaluators",
+    multiple=True,
+    metavar="FILE.py:NAME",
+    help="Called once, on all outputs. May repeat.",
+)
+calling_options = options(
     click.option("--concurrency", default=1, show_default=True, help="Runs in flight."),
     click.option("--timeout", type=float, help="Seconds for each call."),
     click.option("--retries", default=0, help="Further attempts after a failure."),
@@ -79,6 +79,7 @@ run_options = options(
     click.option("--progress/--no-progress", default=None, help="Show a progress bar."),
     client_option,
 )
+run_options = options(_summary_option, calling_options)
 engine_options = options(run_options, json_option)
 
 
@@ -195,7 +196,7 @@ def call(function: Callable[..., Returned], subject: object, **arguments: Any) -
             functions = list(tasks.values()) if isinstance(tasks, dict) else [tasks]
             for key in filter(arguments.get, ("params", "grid")):
                 arguments[key] = for_tasks(arguments[key], functions)
-        for key in ("evaluators", "summary_evaluators"):
+        for key in filter(arguments.__contains__, ("evaluators", "summary_evaluators")):
             arguments[key] = load_evaluators(arguments[key])
         try:
             return function(subject, **arguments)

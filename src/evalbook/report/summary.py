@@ -77,6 +77,11 @@ def _labels(metric: Metric) -> str:
 def _notes(name: str, metric: Metric, repetitions: int) -> Iterator[str]:
     if metric.unscored:
         yield f"{name} was never run on {words.count(metric.unscored, 'run')}."
+    if metric.by_people and metric.mean is not None and metric.scored < metric.total:
+        yield (
+            f"{name} is the mean of the labelled runs alone. Those from a round of pairs are not "
+            "typical of the rest."
+        )
     if metric._passes and metric.scored and repetitions > 1:
         some, every = metric.pass_at(repetitions), metric.pass_all(repetitions)
         yield (
