@@ -49,7 +49,7 @@ def test_from_the_list_of_datasets_to_a_regressions_trace(page):
     old, new = run_demo(None)
     page.reload()
     follow(page, "demo-support")
-    assert page.locator(".history circle").count() == 2
+    expect(page.locator("main")).to_contain_text("demo-old")
     follow(page, "Compare", "button")
     expect(page.locator("h1")).to_contain_text("Better: demo-new beats demo-old")
 
