@@ -1,9 +1,9 @@
 """Run evalbook and its peers in turn, and print the ratios as medians.
 
-    python benchmarks/overhead.py [release] [peers] [rates] [scale] [workers] [postgres] [start]
+    python benchmarks/overhead.py [PART ...]
 
-With no part named, all run. The peers are installed in benchmarks/.venv on first use. The
-last release is taken from this repository's history.
+--help lists the parts. With none named, all run. The peers are installed in benchmarks/.venv on
+first use. The last release is taken from this repository's history.
 """
 
 import argparse
@@ -198,7 +198,7 @@ def start(turns):
     before = {"EVALBOOK_URL": f"{scratch()}/before.db", "PYTHONPATH": released_source()}
     for side in (now, before):
         seconds("-m", "evalbook", "demo", **side)
-    for command in ("datasets list", "compare demo-new demo-old"):
+    for command in ("datasets list", "experiments list", "compare demo-new demo-old"):
         arguments = "-m", "evalbook", *command.split()
         times = [[seconds(*arguments, **side) for side in (now, before)] for _ in range(turns)]
         print(
@@ -207,9 +207,45 @@ def start(turns):
         )
 
 
+def clone(turns):
+    """`make demo` in a new clone of what is committed, with empty caches of downloads."""
+
+    def seconds(commit, uv=""):
+        with tempfile.TemporaryDirectory() as folder:
+            run = functools.partial(subprocess.run, check=True, cwd=folder)
+            run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, "."])
+            run(["git", "checkout", "--quiet", commit])
+            caches = {f"{tool}_CACHE_DIR": f"{folder}/.{tool}" for tool in ("PIP", "UV")}
+            environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": "", "EVALBOOK_URL": ""}
+            started = time.perf_counter()
+            done = run(
+                ["make", "demo", f"UV={uv}"], env=environment, capture_output=True, check=False
+            )
+            if done.returncode:
+                sys.exit(done.stderr.decode())
+            return time.perf_counter() - started
+
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=HERE, text=True).strip()
+    installers = {"pip": ""}
+    if uv := shutil.which("uv"):
+        installers["uv"] = uv
+    else:
+        print("make demo with uv: not measured, since uv is not on the PATH")
+    times = [
+        [seconds(LAST_RELEASE), *(seconds(head, uv) for uv in installers.values())]
+        for _ in range(turns)
+    ]
+    for at, name in enumerate(installers, 1):
+        print(
+            f"make demo with {name}: {median(each[at] for each in times):.0f} s,",
+            f"{median(each[at] / each[0] for each in times):.2f} of the time of the last release",
+        )
+
+
 if __name__ == "__main__":
     parts = {
-        each.__name__: each for each in (release, peers, rates, scale, workers, postgres, start)
+        each.__name__: each
+        for each in (release, peers, rates, scale, workers, postgres, start, clone)
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
