@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import contextlib
+import itertools
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -138,7 +139,7 @@ class _Scheduler:
             await self._finish_jobs()
 
     async def _dispatch(self) -> None:
-        runners, loop = list(self._runners), asyncio.get_running_loop()
+        runners, loop, numbers = list(self._runners), asyncio.get_running_loop(), itertools.count()
         while runners:
             runner = self._next_in_turn(runners)
             if runner is None:
@@ -151,9 +152,10 @@ class _Scheduler:
             elif self._writer.is_behind():
                 await self._writer.progress()
             else:
-                job = runner.take_job()
+                number = next(numbers)  # Not id(job), which would call every audit hook.
                 # A task for each job gives each run context variables of its own.
-                self._in_flight[id(job)] = loop.create_task(self._run_job(runner, job))
+                running = self._run_job(runner, runner.take_job(), number)
+                self._in_flight[number] = loop.create_task(running)
 
     def _next_in_turn(self, runners: list[Runner]) -> Runner | None:
         """The experiment that is furthest behind, if there is room for a job."""
@@ -166,13 +168,13 @@ class _Scheduler:
             return None
         return runners[0] if len(runners) == 1 else min(runners, key=_POSITION)
 
-    async def _run_job(self, runner: Runner, job: Job) -> None:
+    async def _run_job(self, runner: Runner, job: Job, number: int) -> None:
         try:
             await runner.run(job)
         except Exception as error:
             self._stop.request("error", error)
         finally:
-            del self._in_flight[id(job)]
+            del self._in_flight[number]
             self._limits.vacated.set()
 
     async def _finish_jobs(self) -> None:

@@ -23,6 +23,8 @@ _STREAMED = {"stream_results": True, "max_row_buffer": 250}
 Row = TypeVar("Row")
 
 _SQLITE_ROWS, _POSTGRES_ROWS = 100, 1000
+# SQLite takes longer to prepare an insert of a new size than to run it, so few sizes are used.
+_SQLITE_FEWER_ROWS = 20
 _POSTGRES_TYPES = {int: "numeric", float: "double precision", str: "text"}
 
 _Values: TypeAlias = tuple[Any, ...]
@@ -93,7 +95,9 @@ def upsert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]]) 
     remaining, is_postgres = iter(rows), connection.dialect.name == "postgresql"
     size, build = (_POSTGRES_ROWS, _for_postgres) if is_postgres else (_SQLITE_ROWS, _for_sqlite)
     while chunk := list(itertools.islice(remaining, size)):
-        connection.exec_driver_sql(*build(table, chunk))
+        step = size if is_postgres or len(chunk) == size else _SQLITE_FEWER_ROWS
+        for start in range(0, len(chunk), step):
+            connection.exec_driver_sql(*build(table, chunk[start : start + step]))
 
 
 def escape_for_postgres(text: str) -> str:
