@@ -7,7 +7,7 @@ from distributed import Client, LocalCluster
 
 
 @contextlib.contextmanager
-def local_cluster(workers, threads=1):
+def local_cluster(workers, threads=1, **options):
     # The scheduler serves HTTP even with no dashboard, on every interface unless told.
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
@@ -17,6 +17,7 @@ def local_cluster(workers, threads=1):
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            **options,
         ) as started,
         Client(started, set_as_default=False) as client,
     ):

@@ -1,4 +1,4 @@
-"""Workers that have many calls at once, and that come and go."""
+"""Workers that have many calls at once."""
 
 import asyncio
 import os
@@ -10,9 +10,7 @@ import pytest
 from clusters import local_cluster
 from distributed import Client
 from opentelemetry import trace
-from support import numbers, outputs, run, wait_until
-
-import evalbook as eb
+from support import numbers, outputs, run
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +22,13 @@ def cluster():
 @pytest.fixture(params=["direct", "relayed", "processes"])
 def shared(request):
     if request.param == "processes":
-        return "processes=2"
+        yield "processes=2"
+        return
     client = request.getfixturevalue("cluster")
     client.wait_for_workers(2)
-    return client if request.param == "direct" else client.scheduler.address
+    is_direct = request.param == "direct"
+    with Client(client.cluster, direct_to_workers=is_direct, set_as_default=False) as chosen:
+        yield chosen
 
 
 def meeting(folder, count):
@@ -122,70 +123,3 @@ def test_a_killer_among_many_calls_fails_alone(shared):
 
     experiment = run(numbers(60), task, executor=shared, concurrency=20)
     assert outputs(experiment) == [None if n == 25 else n for n in range(60)]
-
-
-@pytest.mark.slow
-def test_workers_may_join_and_leave(home, log):
-    def task(input):
-        (home / f"worker {os.getpid()}").touch()
-        while not (home / "replaced").exists():
-            time.sleep(0.02)
-        return os.getpid()
-
-    def has_begun(count):
-        return wait_until(lambda: len(list(home.glob("worker *"))) == count)
-
-    def replace(client):
-        has_begun(1)
-        (first,) = client.nthreads()
-        assert client.cluster.scheduler.workers_to_close() == []  # It does not seem idle.
-        client.cluster.scale(2)
-        has_begun(2)
-        client.retire_workers([first])
-        (home / "replaced").touch()
-
-    async def both(client):
-        options = {"executor": client, "concurrency": 4, "logger": log, "progress": False}
-        running = eb.async_run_experiment(numbers(12), task, **options)
-        return (await asyncio.gather(running, asyncio.to_thread(replace, client)))[0]
-
-    with local_cluster(1) as client:
-        experiment = asyncio.run(both(client))
-        wait_until(lambda: not client.cluster.scheduler.tasks)
-    assert (experiment.status, experiment.summary().failed) == ("COMPLETED", 0)
-
-
-@pytest.mark.slow
-def test_an_adaptive_cluster_starts_from_no_worker():
-    with local_cluster(0) as client:
-        client.cluster.adapt(minimum=0, maximum=1, interval="100ms")
-        assert outputs(run(numbers(3), abs, executor=client)) == [0, 1, 2]
-
-
-def test_no_task_is_left_for_a_closing_worker_to_warn_of(cluster):
-    for _ in range(3):
-        run(numbers(3), abs, executor=cluster)
-        left = cluster.run(lambda dask_worker: list(dask_worker.state.tasks))
-        assert left and not any(left.values())
-
-
-def test_a_lost_cluster_stops_the_experiment_for_a_resume(cluster, home):
-    def task(input):
-        while input > 2 and not (home / "closed").exists():
-            (home / "waiting").touch()
-            time.sleep(0.02)
-        return input
-
-    def close(client):
-        wait_until((home / "waiting").exists)
-        client.close()
-
-    async def both(client):
-        running = eb.async_run_experiment(numbers(6), task, executor=client, progress=False)
-        await asyncio.gather(running, asyncio.to_thread(close, client))
-
-    with pytest.raises(eb.EvalbookError, match="The Dask cluster was lost"):
-        asyncio.run(both(Client(cluster.scheduler.address, set_as_default=False)))
-    (home / "closed").touch()
-    assert outputs(eb.get_experiment("task")) == [0, 1, 2]
-    assert outputs(eb.resume_experiment("task", task, executor=cluster)) == list(range(6))

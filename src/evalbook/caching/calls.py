@@ -7,15 +7,17 @@ on it gets an entry of its own in front of it, which is empty until that code ha
 """
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -27,7 +29,7 @@ from evalbook.errors import StoreError
 from evalbook.rows.clock import now
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import EntryRow, Spending
-from evalbook.store.locations import open_store, resolve, without_secrets
+from evalbook.store.locations import open_store, without_secrets
 from evalbook.store.protocol import Store
 from evalbook.tracing.capture import CallSpan
 from evalbook.tracing.harness import IN_HARNESS
@@ -39,14 +41,15 @@ PATIENCE_SECONDS = 5.0
 # By location, and whether they write: operations that outlasted the patience and still go on.
 _overdue: defaultdict[tuple[str, bool], set[Future[Any]]] = defaultdict(set)
 
-Entry: TypeAlias = tuple[str, str]
-"""The cache's location, and the key."""
+Operation: TypeAlias = Callable[[Store], Any]
+"""It can be pickled, since a worker has the driver carry it out."""
 
 # Two runs that each hold a stream open could wait for each other.
 _LONGEST_WAIT_SECONDS = 120
 _POLL_SECONDS = 0.01
 
-_holders: WeakValueDictionary[Entry, CallSpan] = WeakValueDictionary()
+# By the cache's location, and the key.
+_holders: WeakValueDictionary[tuple[str, str], "Holder"] = WeakValueDictionary()
 _lock = threading.Lock()
 
 Result = TypeVar("Result")
@@ -54,6 +57,24 @@ Value = TypeVar("Value")
 
 CACHE_FAULT = "The cache cannot be"
 _EMPTY = "null"
+
+
+class Holder(Protocol):
+    """A call that pays for an entry, while others wait for it."""
+
+    def is_recording(self) -> bool:
+        """Whether it still goes on."""
+
+
+class Keeper(Protocol):
+    """Reaches the entries. With `blocks` nothing suspends, so that sync code needs no loop."""
+
+    async def use(self, operation: Operation, *, writes: bool, blocks: bool) -> Any: ...
+
+    async def claim(self, key: str, holder: Holder, *, waits: bool, blocks: bool) -> None:
+        """Hold the entry, or wait for its holder. If that one fails, all who waited ask at once."""
+
+    def release(self, key: str, holder: Holder) -> None: ...
 
 
 class Cache(NamedTuple):
@@ -67,18 +88,27 @@ class Cache(NamedTuple):
     patience: float = PATIENCE_SECONDS
     is_retry: bool = False
     """Nothing is replayed, and nothing that other code replays is replaced."""
+    driver: Keeper | None = None
+    """On a worker, in place of the location."""
 
     def __repr__(self) -> str:
         return f"Cache({without_secrets(self.location)!r})"
 
-    async def use(self, operation: Callable[[Store], Any], *, writes: bool, blocks: bool) -> Any:
-        """With `blocks` this never suspends, so that sync code can drive it without a loop."""
+    @property
+    def keeper(self) -> Keeper:
+        return self.driver or _StoreKeeper(self.location, self.patience)
+
+
+class _StoreKeeper(NamedTuple):
+    location: str
+    patience: float
+
+    async def use(self, operation: Operation, *, writes: bool, blocks: bool) -> Any:
         if not writes and "://" not in self.location:  # Nothing holds up a reader of SQLite.
             return operation(open_store(self.location))
         overdue = _overdue[self.location, writes]
         if not overdue:
-            # A Dask worker finds the password in its own environment.
-            future = _on_thread(lambda: operation(open_store(resolve(self.location))))
+            future = _on_thread(lambda: operation(open_store(self.location)))
             if blocks:
                 wait([future], self.patience)
             else:
@@ -91,6 +121,26 @@ class Cache(NamedTuple):
             overdue.add(future)
             future.add_done_callback(overdue.discard)
         raise StoreError(f"The store did not answer within {self.patience:g} s.")
+
+    async def claim(self, key: str, holder: Holder, *, waits: bool, blocks: bool) -> None:
+        entry, deadline = (self.location, key), time.monotonic() + _LONGEST_WAIT_SECONDS
+        with _lock:
+            first = _holders.get(entry)
+            if first is None or first is holder or not first.is_recording():
+                _holders[entry] = holder
+                return
+        while _holders.get(entry) is first and first.is_recording() and holder.is_recording():
+            if not waits or time.monotonic() > deadline:
+                return
+            if blocks:
+                time.sleep(_POLL_SECONDS)
+            else:
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def release(self, key: str, holder: Holder) -> None:
+        with _lock:
+            if _holders.get((self.location, key)) is holder:
+                del _holders[self.location, key]
 
 
 def _on_thread(work: Callable[[], Any]) -> Future[tuple[Any, Exception | None]]:
@@ -106,31 +156,6 @@ def _on_thread(work: Callable[[], Any]) -> Future[tuple[Any, Exception | None]]:
     future.set_running_or_notify_cancel()
     threading.Thread(target=run, name="evalbook-cache", daemon=True).start()
     return future
-
-
-async def claim(entry: Entry, span: CallSpan, *, blocks: bool) -> None:
-    """Hold the entry, or wait for its holder. If that one fails, all who waited ask at once."""
-    with _lock:
-        holder = _holders.get(entry)
-        if holder is None or holder is span or not holder.is_recording():
-            _holders[entry] = span
-            return
-    if blocks and _is_in_a_loop():  # The holder may need this very loop to finish.
-        return
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    while _holders.get(entry) is holder and holder.is_recording() and span.is_recording():
-        if time.monotonic() > deadline:
-            return
-        if blocks:
-            time.sleep(_POLL_SECONDS)
-        else:
-            await asyncio.sleep(_POLL_SECONDS)
-
-
-def release(entry: Entry, span: CallSpan) -> None:
-    with _lock:
-        if _holders.get(entry) is span:
-            del _holders[entry]
 
 
 def _is_in_a_loop() -> bool:
@@ -225,15 +250,12 @@ class Draws:
 
     async def read(self, key: str, kind: type[Value], *, blocks: bool) -> tuple[int, Value] | None:
         """When the entry was made, and its value."""
-
-        def entry(store: Store) -> tuple[int, Value] | None:
-            found = store.cache_entry(key)
-            return found and (found[0], msgspec.convert(decode(found[1]), kind))
-
-        if not self.cache.reads:
-            return None
-        found: tuple[int, Value] | None = await _try(self.cache, self.use, entry, False, blocks)
-        return found
+        if self.cache.reads:
+            with _tolerating_faults(self.use, writes=False):
+                operation = partial(_entry, key)
+                if found := await self.cache.keeper.use(operation, writes=False, blocks=blocks):
+                    return found[0], msgspec.convert(decode(found[1]), kind)
+        return None
 
     async def write(self, key: str, request: Json, value: object, *, blocks: bool) -> None:
         # What arrives after a timeout belongs to a run that has failed.
@@ -242,9 +264,8 @@ class Draws:
             texts = encode(asked and asked | redacted(request)), encode(msgspec.to_builtins(value))
             example = hash_text(storable(self._example_id))
             row = EntryRow(key, now(), self._experiment_id, example, *texts)
-            await _try(
-                self.cache, self.use, lambda store: store.put_cache_entries([row]), True, blocks
-            )
+            with _tolerating_faults(self.use, writes=True):
+                await self.cache.keeper.use(partial(_put, row), writes=True, blocks=blocks)
 
     def so_far(self) -> CacheUse:
         """A copy, since a call that timed out may go on."""
@@ -288,31 +309,33 @@ class Draw:
     """The place. A function adds the code and the values that it reads."""
     within: list[str] = field(default_factory=list)
     """The places of the draws that it made itself."""
-    claimed: Entry | None = None
+    claimed: str | None = None
     own_keys: dict[str, str] = field(default_factory=dict)
     """Where the answer goes in place of a shared entry, by that entry's key."""
 
     async def find(self, kind: type[Value]) -> tuple[int, Value] | None:
         """When the entry to replay was made, and its value."""
         cache, use, found = self.draws.cache, self.draws.use, None
-        if cache.reads and cache.writes:
-            self.claimed = cache.location, self.key
-            await claim(self.claimed, self.draws.span, blocks=self.blocks)
         if cache.reads:
-            found = await _try(cache, use, lambda s: self._look_up(s, kind), False, self.blocks)
+            with _tolerating_faults(use, writes=False):
+                found = await self._look_up(kind)
         self.draws.count(found[0] if found else None)
         return found
 
-    def _look_up(self, store: Store, kind: type[Value]) -> tuple[int, Value] | None:
-        key = self.key
-        if (shared := store.cache_entry(key)) is None:
+    async def _look_up(self, kind: type[Value]) -> tuple[int, Value] | None:
+        cache, key, code, blocks = self.draws.cache, self.key, self.draws.use.code, self.blocks
+        if cache.writes:
+            self.claimed = key
+            waits = not (blocks and _is_in_a_loop())  # The holder may need this very loop.
+            await cache.keeper.claim(key, self.draws.span, waits=waits, blocks=blocks)
+        operation = partial(_shared_and_own, key, code)
+        shared, own = await cache.keeper.use(operation, writes=False, blocks=blocks)
+        if shared is None:
             return None
-        own_key = _own_key(key, shared[0], self.draws.use.code)
-        own = store.cache_entry(own_key)
         made_at, value = own or shared
-        if own or self.draws.cache.is_retry:
-            self.own_keys[key] = own_key
-        if value == _EMPTY or self.draws.cache.is_retry:
+        if own or cache.is_retry:
+            self.own_keys[key] = _own_key(key, shared[0], code)
+        if value == _EMPTY or cache.is_retry:
             return None
         return made_at, msgspec.convert(decode(value), kind)
 
@@ -336,22 +359,36 @@ class Draw:
 
     def _release(self) -> None:
         if self.claimed:
-            release(self.claimed, self.draws.span)
+            self.draws.cache.keeper.release(self.claimed, self.draws.span)
 
 
 async def reject_last(cache: Cache, use: CacheUse, *, blocks: bool) -> None:
     """The last entry proved useless to this code, which asks anew. Other code still replays it."""
     keys, use.last = use.last, []
     use.places.difference_update(keys)
-
-    def hide(store: Store) -> None:
-        shared = {key: entry[0] for key in keys if (entry := store.cache_entry(key))}
-        own = (_own_key(key, made_at, use.code) for key, made_at in shared.items())
-        if rows := [EntryRow(key, now(), "", "", _EMPTY, _EMPTY) for key in own]:
-            store.put_cache_entries(rows)
-
     if keys and cache.writes:
-        await _try(cache, use, hide, True, blocks)
+        with _tolerating_faults(use, writes=True):
+            await cache.keeper.use(partial(_hide, keys, use.code), writes=True, blocks=blocks)
+
+
+def _entry(key: str, store: Store) -> tuple[int, str] | None:
+    return store.cache_entry(key)
+
+
+def _shared_and_own(key: str, code: str, store: Store) -> tuple[Any, Any]:
+    shared = store.cache_entry(key)
+    return shared, shared and store.cache_entry(_own_key(key, shared[0], code))
+
+
+def _put(row: EntryRow, store: Store) -> None:
+    store.put_cache_entries([row])
+
+
+def _hide(keys: list[str], code: str, store: Store) -> None:
+    shared = {key: entry[0] for key in keys if (entry := store.cache_entry(key))}
+    own = (_own_key(key, made_at, code) for key, made_at in shared.items())
+    if rows := [EntryRow(key, now(), "", "", _EMPTY, _EMPTY) for key in own]:
+        store.put_cache_entries(rows)
 
 
 def _own_key(key: str, made_at: int, code: str) -> str:
@@ -359,12 +396,10 @@ def _own_key(key: str, made_at: int, code: str) -> str:
     return digest([key, made_at, code])
 
 
-async def _try(
-    cache: Cache, use: CacheUse, operation: Callable[[Store], Any], writes: bool, blocks: bool
-) -> Any:
+@contextlib.contextmanager
+def _tolerating_faults(use: CacheUse, *, writes: bool) -> Iterator[None]:
     try:
-        return await cache.use(operation, writes=writes, blocks=blocks)
+        yield
     except Exception as error:  # Whatever is wrong with the cache, the run goes on.
         outcome = "written, so calls are not kept" if writes else "read, so calls are paid for"
         use.problem = use.problem or f"{CACHE_FAULT} {outcome}. {error}"
-        return None

@@ -1,161 +1,279 @@
-"""The workers of a Dask cluster, which take the driver's orders over lasting connections.
+"""The workers of a Dask cluster, through Dask's public interface alone.
 
-It is one of Dask's own, to a port that is already open, with the cluster's protocol, certificates
-and timeouts. A client can often reach only the scheduler, which then relays the messages.
-
-A Dask task for each call would cost several milliseconds of the scheduler's time.
+A Dask task for each call would cost milliseconds of the scheduler's time, so orders go to an actor
+on each worker. Dask does not see an actor's work, and two kinds of task tell it of the load: a
+hold keeps a worker from being retired, and a wish, which no worker can run, asks for a thread.
 """
 
 import asyncio
 import contextlib
+import contextvars
 import importlib
+import io
 import pickle
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import distributed
-from distributed.comm.core import connect
 
-from evalbook.engine.threads import Threads, background_loop
+from evalbook.engine.interrupts import Stop
 from evalbook.engine.workers import serving
 from evalbook.engine.workers.protocol import WorkerDied
 from evalbook.errors import EvalbookError, UsageError
 
-_RELAY = "evalbook_relay"
 _LOST = "its connection was lost"
+_AHEAD = 1_000_000
+"""The priority that goes before the cluster's queued work."""
 
-_SECONDS_TO_RELEASE = 1
+_SECONDS_TO_BEGIN = 10
+_SECONDS_TO_END = 1
+_LONGEST_EXCHANGE_SECONDS = 1
+_OPEN_EXCHANGES = 2
+"""With a second one, results need not wait for the driver to ask again."""
 
 
-class DaskChannel:
-    """The driver's end."""
+class DaskPool:
+    shares_workers = True
 
-    def __init__(self, comm: Any) -> None:
-        self._comm = comm
+    def __init__(self, executor: Any, stop: Stop) -> None:
+        self._owns_client = isinstance(executor, str)
+        self._client: Any = _connect(executor) if self._owns_client else executor
+        self._stop, self._bundle = stop, b""
+        self._threads: dict[str, int] = {}
+        self._wishes: list[Any] = []
+        self._is_closed, self._wishing = False, threading.Lock()
+        with self._reaching_scheduler(), self._client.as_current():
+            self._context = contextvars.copy_context()  # An actor binds to the current client.
+        self._loop = self._client.sync(_running_loop)
+
+    def load(self, bundle: bytes) -> None:
+        self._bundle = bundle
+        while not self.workers():
+            if self._stop.reason:
+                raise asyncio.CancelledError
+            time.sleep(0.1)
+        with self._reaching_scheduler():
+            # Each worker is asked, since each may have imported the user's modules at another time.
+            answers = self._client.run(
+                _call, serving.__name__, "try_loading", bundle, on_error="ignore"
+            )
+        for answer in answers.values():
+            _check(answer)
+
+    def workers(self, calls: int = 0) -> dict[str, int]:
+        with self._reaching_scheduler():
+            found = dict(self._client.nthreads())
+            self._threads |= found
+            # Dask adapts to a thread for each task, and counts the holds too.
+            is_short = calls > sum(found.values())
+            self._wish((calls - len(found)) * is_short if found else 1)
+        return found
+
+    async def connect(self, name: str) -> "_Channel":
+        channel = _Channel(self._client, self._start)
+        try:
+            await channel.open(name, self._threads[name], self._bundle)
+        except BaseException:
+            await channel.close(at_once=True)
+            raise
+        return channel
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wish(0)
+        if self._owns_client:
+            self._client.close()
+
+    def _wish(self, count: int) -> None:
+        """Dask expects a wish to take as long as the holds have, since their keys begin alike."""
+        with self._wishing:
+            count = 0 if self._is_closed else count
+            while len(self._wishes) > count:
+                self._wishes.pop().release()
+            if keys := [_new_key() for _ in range(count - len(self._wishes))]:
+                self._wishes += self._client.map(len, keys, key=keys, resources={"evalbook": 1})
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        """Actors and futures can be awaited only on their client's loop."""
+        return self._context.copy().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+
+    @contextlib.contextmanager
+    def _reaching_scheduler(self) -> Iterator[None]:
+        try:
+            if self._client.status != "running":
+                raise ConnectionError(f"its client is {self._client.status}")
+            yield
+        except (distributed.CancelledError, OSError) as error:
+            raise EvalbookError(f"The Dask cluster was lost: {error}.") from error
+
+
+class _Channel:
+    """An actor cannot call back, so each exchange takes orders there and waits for results."""
+
+    def __init__(self, client: Any, start: Callable[..., Future[Any]]) -> None:
+        self._client, self._start, self._home = client, start, asyncio.get_running_loop()
+        self._actor: Any = None
+        self._futures: list[Any] = []
+        self._received: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._exchanges = 0
+        """How many have yet to be received."""
+        self._under_way: set[Future[None]] = set()
+
+    async def open(self, worker: str, threads: int, bundle: bytes) -> None:
+        try:
+            answer = await asyncio.wrap_future(self._start(self._open(worker, threads, bundle)))
+        except TimeoutError:
+            raise WorkerDied("it does not answer, or has no free thread") from None
+        except Exception as error:  # Dask has many for a worker that is gone.
+            raise WorkerDied(str(error)) from None
+        _check(answer)
 
     async def send(self, pickled: bytes) -> None:
-        try:
-            await self._comm.write(pickled)
-        except OSError:
-            raise WorkerDied(_LOST) from None
+        self._exchanges += 1
+        self._under_way.add(exchange := self._start(self._exchange(pickled)))
+        exchange.add_done_callback(self._under_way.discard)
 
-    async def receive(self) -> Any:
-        try:
-            message = await self._comm.read()
-        except OSError:
-            raise WorkerDied(_LOST) from None
-        return pickle.loads(message)
+    async def receive(self) -> list[Any]:
+        messages: list[Any] = []
+        while not messages:
+            if not self._exchanges:
+                await self.send(b"")
+            if (received := await self._received.get()) is None:
+                raise WorkerDied(_LOST)
+            self._exchanges -= 1
+            pickles = io.BytesIO(received)
+            while pickles.tell() < len(received):
+                messages += pickle.load(pickles)
+        return messages
 
     async def close(self, *, at_once: bool) -> None:
-        self._comm.abort()
+        if self._client.status == "running":
+            await asyncio.wait([asyncio.wrap_future(self._start(self._close()))], timeout=5)
 
+    async def _open(self, worker: str, threads: int, bundle: bytes) -> object:
+        key, place = _new_key(), {"workers": [worker], "priority": _AHEAD}
+        async with asyncio.timeout(_SECONDS_TO_BEGIN):
+            self._futures.append(self._client.submit(_Actor, actor=True, key=key, **place))
+            # Dask gathers several results as one, and a cancellation would reach them all.
+            self._actor = await asyncio.shield(self._futures[0].result())
+        if not (refusal := await self._actor.load(key, worker, threads, bundle)):
+            hold = self._client.submit(_call, __name__, "_hold", key, key=_new_key(), **place)
+            hold.add_done_callback(lambda _: self._deliver(None))
+            self._futures.append(hold)
+        return refusal
 
-async def dial(client: Any, worker: str, token: str, *, is_direct: bool) -> DaskChannel:
-    """A connection to a worker on which `expect` has run."""
-    address = worker if is_direct else client.scheduler.address
-    comm = await connect(address, **client.connection_args)  # type: ignore[no-untyped-call]
-    if not is_direct:
-        await comm.write({"op": _RELAY, "worker": worker, "reply": False})
-    await comm.write({"op": token, "reply": False})
-    await comm.read()  # Until the worker has answered, it has not taken the connection over.
-    return DaskChannel(comm)
-
-
-def relay_installer() -> Callable[[Any], None]:
-    """For `run_on_scheduler`. A closure is sent by value, so the scheduler needs no evalbook."""
-
-    def install(dask_scheduler: Any) -> None:
-        async def forward(source: Any, target: Any) -> None:
-            with contextlib.suppress(OSError):
-                while message := await source.read():
-                    await target.write(message)
-            await target.close()
-
-        async def relay(comm: Any, worker: str) -> None:
-            with contextlib.suppress(OSError):
-                if worker in dask_scheduler.workers:
-                    other = await connect(worker, **dask_scheduler.connection_args)  # type: ignore[no-untyped-call]
-                    await asyncio.gather(forward(comm, other), forward(other, comm))
-            comm.abort()
-
-        dask_scheduler.handlers[_RELAY] = relay
-
-    return install
-
-
-def expect(bundle: bytes, token: str, worker: Any) -> None:
-    """Have the worker serve the one connection that names this token."""
-    code = serving.load(bundle)
-
-    async def handle(comm: Any) -> None:
-        del worker.handlers[token]
-        # Users' code gets a loop of its own, so that it cannot hold up the worker's heartbeat.
-        end = _WorkersEnd(comm)
-        threads = worker.state.nthreads
-        served = asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(
-                serving.serve(code, end, worker.address, threads), background_loop()
-            )
-        )
-        reading = asyncio.create_task(end.keep_reading())
+    async def _exchange(self, pickled: bytes) -> None:
         try:
-            await served
-        finally:
-            reading.cancel()
-            comm.abort()
+            self._deliver(await self._actor.exchange(pickled))
+        except Exception:
+            self._deliver(None)
 
-    worker.handlers[token] = handle
+    def _deliver(self, received: bytes | None) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed, and nobody waits.
+            self._home.call_soon_threadsafe(self._received.put_nowait, received)
+
+    async def _close(self) -> None:
+        # Dask logs an error if a worker is closed during either. A lost one is not waited for.
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(_SECONDS_TO_END):
+                if self._futures[1:]:
+                    await self._actor.close()
+                    while self._under_way or not self._futures[1].done():
+                        await asyncio.sleep(0.002)
+        with contextlib.suppress(Exception):
+            await self._client.cancel(self._futures, asynchronous=True)
 
 
 class _WorkersEnd:
-    """Carries messages between the worker's loop, which has the connection, and the code's."""
+    def __init__(self, key: str, name: str, threads: int, bundle: bytes) -> None:
+        self._ready: list[bytes] = []
+        self._is_closed = False
+        self._waiting: deque[asyncio.Event] = deque()
+        self.server = serving.Server(serving.load(bundle), self._send, name, threads)
+        _servers[key] = self.server
 
-    def __init__(self, comm: Any) -> None:
-        self._comm, self._home = comm, asyncio.get_running_loop()
-        self._received: asyncio.Queue[bytes] = asyncio.Queue()
+    async def exchange(self, pickled: bytes) -> bytes | None:
+        """Runs on the worker's own loop. Returns what is ready to send, or `None` at the end."""
+        self._loop = asyncio.get_running_loop()
+        if pickled:
+            self.server.receive(pickle.loads(pickled))
+        if not (self._ready or self._is_closed):
+            self._waiting.append(turn := asyncio.Event())
+            if len(self._waiting) > _OPEN_EXCHANGES:
+                self._waiting.popleft().set()
+            expiry = self._loop.call_later(_LONGEST_EXCHANGE_SECONDS, turn.set)
+            await turn.wait()
+            expiry.cancel()
+            if turn in self._waiting:
+                self._waiting.remove(turn)
+        ready, self._ready = self._ready, []
+        return None if self._is_closed else b"".join(ready)
 
-    async def keep_reading(self) -> None:
-        loop = background_loop()
+    def close(self) -> None:
+        self._is_closed = True
+        self.server.close()
+        for turn in self._waiting:
+            turn.set()
+
+    def _send(self, pickled: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._offer, pickled)
+
+    def _offer(self, pickled: bytes) -> None:
+        if self._waiting and not self._ready:
+            self._waiting.popleft().set()
+        self._ready.append(pickled)
+
+
+_servers: weakref.WeakValueDictionary[str, serving.Server] = weakref.WeakValueDictionary()
+
+
+def _begin(key: str, name: str, threads: int, bundle: bytes) -> _WorkersEnd | Exception:
+    return serving.try_loading(bundle) or _WorkersEnd(key, name, threads, bundle)
+
+
+def _hold(key: str) -> None:
+    distributed.secede()  # type: ignore[no-untyped-call]
+    if server := _servers.get(key):
+        server.ended.result()
+
+
+def _stand_ins() -> tuple[Callable[..., Any], type]:
+    """Local names are pickled by value. So the scheduler needs no evalbook, and a worker that
+    lacks it can say so, where it would otherwise shut itself down.
+    """
+    here = __name__
+
+    def call(module: str, name: str, *arguments: object) -> Any:
         try:
-            with contextlib.suppress(OSError):
-                await self._comm.write(b"ready")
-                while message := await self._comm.read():
-                    loop.call_soon_threadsafe(self._received.put_nowait, message)
-        finally:
-            loop.call_soon_threadsafe(self._received.put_nowait, b"")
-
-    async def send(self, pickled: bytes) -> None:
-        asyncio.run_coroutine_threadsafe(self._comm.write(pickled), self._home)
-
-    async def receive(self) -> Any:
-        if message := await self._received.get():
-            return pickle.loads(message)
-        raise WorkerDied("the driver is gone")
-
-
-def _by_name(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Pickled by value, since a Dask worker that cannot unpickle a task shuts itself down."""
-    module, name = function.__module__, function.__name__
-
-    def call(*arguments: object) -> object:
-        try:
-            found = getattr(importlib.import_module(module), name)
+            function = getattr(importlib.import_module(module), name)
         except (ImportError, AttributeError) as error:
             return ImportError(str(error))
-        return found(*arguments)
+        return function(*arguments)
 
-    return call
+    class Actor:
+        def load(self, *arguments: object) -> Exception | None:
+            self.end = call(here, "_begin", *arguments)
+            if isinstance(self.end, Exception):
+                return self.end
+            weakref.finalize(self, self.end.server.close)  # Dask drops a lost client's actors.
+            return None
+
+        async def exchange(self, pickled: bytes) -> Any:
+            return await self.end.exchange(pickled)
+
+        async def close(self) -> None:
+            self.end.close()
+
+    return call, Actor
 
 
-def _with_worker(function: Callable[..., Any]) -> Callable[..., Any]:
-    async def call(*arguments: object, dask_worker: Any) -> object:
-        # It is listed before it has started. If a call killed it then, it would not be restarted.
-        await dask_worker
-        return function(*arguments, dask_worker)
-
-    return call
+_call, _Actor = _stand_ins()
 
 
 def _check(answer: object) -> None:
@@ -168,96 +286,8 @@ def _check(answer: object) -> None:
         raise answer
 
 
-_TRY_LOADING = _by_name(serving.try_loading)
-_EXPECT = _with_worker(_by_name(expect))
-
-
-class DaskPool:
-    shares_workers = True
-
-    def __init__(self, executor: Any, background: Threads) -> None:
-        self._owns_client = isinstance(executor, str)
-        self._client: Any = _connect(executor) if self._owns_client else executor
-        is_local = isinstance(self._client.cluster, distributed.LocalCluster)
-        asked = self._client.direct_to_workers
-        self._is_direct = is_local if asked is None else bool(asked)
-        self._background, self._bundle = background, b""
-        self._holds: dict[str | None, Any] = {}
-
-    def load(self, bundle: bytes) -> None:
-        self._bundle, client = bundle, self._client
-        with self._reaching_scheduler():
-            if not self._is_direct:
-                client.run_on_scheduler(relay_installer())
-            if not self.workers():
-                client.wait_for_workers(1)
-                self.workers()
-            # Each worker is asked, since each may have imported the user's modules at another time.
-            answers = client.run(_TRY_LOADING, bundle, on_error="ignore")
-        for answer in answers.values():
-            _check(answer)
-
-    def workers(self) -> dict[str, int]:
-        with self._reaching_scheduler():
-            found = dict(self._client.nthreads())
-            names: list[str | None] = [*found] or [None]
-            self._holds = {name: self._holds.get(name) or self._hold(name) for name in names}
-        return found
-
-    async def connect(self, name: str) -> DaskChannel:
-        token = _new_key()
-        try:
-            await self._background.run(self._prepare, name, token)
-            return await dial(self._client, name, token, is_direct=self._is_direct)
-        except OSError as error:
-            raise WorkerDied(str(error)) from None
-
-    def close(self) -> None:
-        keys = [hold.key for hold in self._holds.values()]
-        self._holds = {}
-
-        async def released(dask_worker: Any) -> None:
-            deadline = time.monotonic() + _SECONDS_TO_RELEASE
-            while time.monotonic() < deadline and any(k in dask_worker.state.tasks for k in keys):
-                await asyncio.sleep(0.01)
-
-        # A worker that is closed during a task logs a warning. A lost one is not waited for.
-        with contextlib.suppress(EvalbookError, TimeoutError), self._reaching_scheduler():
-            self._client.run(released, on_error="ignore", callback_timeout=_SECONDS_TO_RELEASE)
-        if self._owns_client:
-            self._client.close()
-
-    def _hold(self, name: str | None) -> Any:
-        """A task that lasts as long as its future, so that Dask does not take the worker for idle.
-
-        Without a worker's name, it makes an adaptive cluster start one.
-        """
-        key = _new_key()
-
-        def hold() -> None:
-            worker = distributed.get_worker()
-            distributed.secede()  # type: ignore[no-untyped-call]
-            task = worker.state.tasks[key]
-            while task.state != "cancelled" and worker.status.name != "closed":
-                time.sleep(0.02)
-
-        return self._client.submit(hold, key=key, workers=name)
-
-    def _prepare(self, name: str, token: str) -> None:
-        with self._reaching_scheduler():
-            answers = self._client.run(
-                _EXPECT, self._bundle, token, workers=[name], on_error="return"
-            )
-        _check(answers[name])
-
-    @contextlib.contextmanager
-    def _reaching_scheduler(self) -> Iterator[None]:
-        try:
-            if self._client.status != "running":
-                raise ConnectionError(f"its client is {self._client.status}")
-            yield
-        except (distributed.CancelledError, OSError) as error:
-            raise EvalbookError(f"The Dask cluster was lost: {error}.") from error
+async def _running_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.get_running_loop()
 
 
 def _new_key() -> str:

@@ -5,7 +5,6 @@ which one death fails every call.
 """
 
 import abc
-import asyncio
 import contextlib
 import faulthandler
 import io
@@ -17,7 +16,7 @@ import sys
 import threading
 from typing import IO, Any, cast
 
-from evalbook.engine.threads import Threads, background_loop
+from evalbook.engine.threads import Threads
 from evalbook.engine.workers import serving
 from evalbook.engine.workers.protocol import WorkerDied, WorkerHung
 from evalbook.engine.workers.serving import CannotLoad
@@ -46,7 +45,7 @@ class ProcessPool:
         self._children = {name: _Child(self._background) for name in self._names}
         _start(self._greeting, *self._children.values())
 
-    def workers(self) -> dict[str, int]:
+    def workers(self, calls: int = 0) -> dict[str, int]:
         return dict.fromkeys(self._names, self._threads)
 
     async def connect(self, name: str) -> "_Child":
@@ -74,11 +73,8 @@ def _start(greeting: bytes, *children: "_Child") -> None:
 class _Pipes(abc.ABC):
     """A channel to another process."""
 
-    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], threads: Threads) -> None:
-        self._incoming, self._outgoing, self._threads = incoming, outgoing, threads
-
-    async def receive(self) -> Any:
-        return await self._threads.run(self.read)
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
 
     def write(self, pickled: bytes) -> None:
         try:
@@ -102,8 +98,18 @@ class _Pipes(abc.ABC):
 
 
 class _Parent(_Pipes):
-    async def send(self, pickled: bytes) -> None:
-        self.write(pickled)  # The parent is always reading.
+    def send(self, pickled: bytes) -> None:
+        """The parent is always reading, and a buffered file writes one message at a time."""
+        with contextlib.suppress(WorkerDied):
+            self.write(pickled)
+
+    def keep_reading(self, server: serving.Server) -> None:
+        try:
+            with contextlib.suppress(WorkerDied):
+                while True:
+                    server.receive(self.read())
+        finally:
+            server.close()
 
     def _death(self) -> WorkerDied:
         # The parent may have been killed, and a call that will not end would outlive it.
@@ -124,8 +130,11 @@ class _Child(_Pipes):
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         assert self._process.stdin and self._process.stdout
-        super().__init__(self._process.stdout, self._process.stdin, threads)
-        self.has_ended = False
+        super().__init__(self._process.stdout, self._process.stdin)
+        self._threads, self.has_ended = threads, False
+
+    async def receive(self) -> Any:
+        return await self._threads.run(self.read)
 
     async def send(self, pickled: bytes) -> None:
         await self._threads.run(self.write, pickled)
@@ -159,7 +168,7 @@ class _Child(_Pipes):
 def serve_parent() -> None:
     """The child's whole life."""
     replies = os.fdopen(os.dup(1), "wb")
-    parent = _Parent(os.fdopen(os.dup(0), "rb"), replies, Threads())
+    parent = _Parent(os.fdopen(os.dup(0), "rb"), replies)
     os.dup2(2, 1)  # What a task prints must not mix with the replies.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -176,8 +185,9 @@ def serve_parent() -> None:
         parent.write(pickle.dumps(refusal))
         if not refusal:
             code, alarm = serving.load(bundle), None if is_shared else set_alarm
-            served = serving.serve(code, parent, "process", threads, alarm)
-            asyncio.run_coroutine_threadsafe(served, background_loop()).result()
+            server = serving.Server(code, parent.send, "process", threads, alarm)
+            threading.Thread(target=parent.keep_reading, args=[server], daemon=True).start()
+            server.ended.result()
 
 
 def _usable_cores() -> int:

@@ -1,8 +1,7 @@
 """What the driver needs from a set of workers, and what they send each other."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -22,16 +21,14 @@ class WorkerHung(WorkerDied):
 
 
 class Channel(Protocol):
-    """One end of a connection between the driver and a worker."""
+    """The driver's connection to a worker. Messages may overtake each other."""
 
     async def send(self, pickled: bytes) -> None:
-        """Raises `WorkerDied` once the other end is gone, as `receive` does."""
+        """A list of orders and answers. May raise `WorkerDied`."""
 
-    async def receive(self) -> Any:
-        """The next message, unpickled."""
+    async def receive(self) -> "list[OrderResult | Question]":
+        """Raises `WorkerDied` once the worker is gone."""
 
-
-class DriversChannel(Channel, Protocol):
     async def close(self, *, at_once: bool) -> None:
         """End the worker's calls. Unless `at_once`, it gets a moment to flush its exporters."""
 
@@ -43,11 +40,14 @@ class WorkerPool(Protocol):
     def load(self, bundle: bytes) -> None:
         """Give the workers their code. Raises `CannotLoad` if they cannot use it. Blocks."""
 
-    def workers(self) -> dict[str, int]:
-        """The threads of each worker that there is now, by its name. Blocks."""
+    def workers(self, calls: int = 0) -> dict[str, int]:
+        """The threads of each worker that there is now, by its name. Blocks.
 
-    async def connect(self, name: str) -> DriversChannel:
-        """Have this worker run `worker_runtime.serve` on the other end of a new channel."""
+        A pool that can grow is told how many calls are running or waiting.
+        """
+
+    async def connect(self, name: str) -> Channel:
+        """Have this worker start a `serving.Server` on the other end of a new channel."""
 
     def close(self) -> None:
         """Blocks."""
@@ -77,6 +77,24 @@ class OrderResult(Struct, gc=False):
     """A call that timed out is still computing, and only the end of the worker stops it."""
 
 
+class Question(Struct, gc=False):
+    """A call on a worker wants a method of the cache's `Keeper` carried out."""
+
+    order: int
+    span_id: str
+    method: Literal["use", "claim", "release"]
+    about: Any
+    options: dict[str, bool] = {}
+    number: int = 0
+    """That of its answer. A release gets none."""
+
+
+class Answer(Struct, gc=False):
+    number: int
+    value: Any = None
+    error: str | None = None
+
+
 class Outbox(Generic[Item]):
     """A message costs as much as several cheap calls, so all that is ready goes as one."""
 
@@ -88,9 +106,8 @@ class Outbox(Generic[Item]):
         self._items.append(item)
         self._is_due.set()
 
-    async def drain_into(self, send: Callable[[list[Item]], Awaitable[None]]) -> None:
-        """Runs until it is cancelled, or `send` raises."""
-        while await self._is_due.wait():
-            self._is_due.clear()
-            items, self._items = self._items, []
-            await send(items)
+    async def take(self) -> list[Item]:
+        await self._is_due.wait()
+        self._is_due.clear()
+        items, self._items = self._items, []
+        return items

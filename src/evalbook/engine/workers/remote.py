@@ -13,16 +13,18 @@ from msgspec.structs import replace
 
 from evalbook.binding.fingerprints.inputs import gather_from_worker
 from evalbook.binding.steps import Step
+from evalbook.caching.calls import Cache
 from evalbook.engine.calls import Attempt, Failure, RunData
 from evalbook.engine.interrupts import Stop
 from evalbook.engine.limits import RateLimiter
 from evalbook.engine.options import Options
 from evalbook.engine.threads import Threads
 from evalbook.engine.workers.bundle import StepKey
+from evalbook.engine.workers.cache import CacheDesk
 from evalbook.engine.workers.protocol import (
+    Answer,
     CallRequest,
     Channel,
-    DriversChannel,
     Order,
     OrderResult,
     Outbox,
@@ -32,7 +34,6 @@ from evalbook.engine.workers.protocol import (
 )
 from evalbook.rows.clock import now
 from evalbook.rows.results import TASK
-from evalbook.store.locations import without_secrets
 
 _LOOK_EVERY_SECONDS = 1
 _QUIET_LOOKS = 10
@@ -52,25 +53,34 @@ class Link:
         self.on_threads = 0
         """How many of the orders need a thread."""
         self._channel, self._background = channel, background
-        self._outbox: Outbox[Order] = Outbox()
+        self._outbox: Outbox[Order | Answer] = Outbox()
+        self.desk = CacheDesk(self._outbox.put)
 
-    def give(self, order: Order) -> None:
+    def give(self, order: Order, cache: Cache | None) -> None:
         self.orders[order.number] = order
         self.on_threads += order.needs_thread
+        if cache:
+            self.desk.admit(order.number, cache)
         self._outbox.put(order)
 
     async def keep_sending(self) -> None:
         with contextlib.suppress(WorkerDied):  # Its last replies may still be there to read.
-            await self._outbox.drain_into(self._send)
+            while True:
+                await self._send(await self._outbox.take())
 
     async def replies(self) -> list[OrderResult]:
-        replies: list[OrderResult] = await self._channel.receive()
-        for reply in replies:
-            self.on_threads -= self.orders.pop(reply.number).needs_thread
+        replies = []
+        for message in await self._channel.receive():
+            if isinstance(message, OrderResult):
+                self.on_threads -= self.orders.pop(message.number).needs_thread
+                self.desk.dismiss(message.number)
+                replies.append(message)
+            else:
+                self.desk.take(message)
         return replies
 
-    async def _send(self, orders: list[Order]) -> None:
-        for has_attachments, group in itertools.groupby(orders, _has_attachments):
+    async def _send(self, messages: list[Order | Answer]) -> None:
+        for has_attachments, group in itertools.groupby(messages, _has_attachments):
             if not has_attachments:
                 await self._channel.send(pickle.dumps(list(group)))
                 continue
@@ -78,13 +88,15 @@ class Link:
                 await self._channel.send(await self._background.run(pickle.dumps, [order]))
 
 
-def _has_attachments(order: Order) -> bool:
-    return any(request.attachments for request in order.requests)
+def _has_attachments(message: Order | Answer) -> bool:
+    return isinstance(message, Order) and any(each.attachments for each in message.requests)
 
 
 class Listener(Protocol):
     has_state: bool
     """Whether calls that are given up on need a moment to clean up."""
+    calls: int
+    """How many are running or waiting."""
 
     def look_again(self) -> None:
         """There may be room for more orders."""
@@ -109,8 +121,8 @@ class Links:
         self._watching = asyncio.create_task(self._watch())
 
     def count_workers(self) -> int:
-        """With those that are still connecting."""
-        return len(self._attending)
+        """With those that are connecting, unless that has failed before."""
+        return len(self._attending.keys() - self._unreachable)
 
     async def close(self) -> None:
         tasks = [self._watching, *self._attending.values()]
@@ -123,7 +135,7 @@ class Links:
         try:
             while True:
                 self._is_due.clear()
-                workers = await self._background.run(self._pool.workers)
+                workers = await self._background.run(self._pool.workers, self._listener.calls)
                 empty_looks = 0 if workers else empty_looks + 1
                 if empty_looks == _QUIET_LOOKS:
                     self._listener.warn("No worker is left. Waiting for one to join.")
@@ -141,6 +153,7 @@ class Links:
     async def _attend(self, name: str, threads: int) -> None:
         try:
             channel = await self._pool.connect(name)
+            self._unreachable.discard(name)
             await self._use(Link(name, threads, channel, self._background), channel)
             await asyncio.sleep(_SECONDS_TO_NOTICE)
             self._is_due.set()
@@ -153,7 +166,7 @@ class Links:
         finally:
             del self._attending[name]
 
-    async def _use(self, link: Link, channel: DriversChannel) -> None:
+    async def _use(self, link: Link, channel: Channel) -> None:
         death, is_fit = WorkerDied("it left the cluster"), True
         sending = asyncio.create_task(link.keep_sending())
         sending.add_done_callback(self._report_failure)
@@ -168,6 +181,7 @@ class Links:
             death, is_fit = error, False
         finally:
             sending.cancel()
+            link.desk.close()
             self.connected.remove(link)
             if link.orders:
                 self._listener.lost(link, death)
@@ -184,6 +198,7 @@ class _Waiting:
     request: CallRequest
     needs_thread: bool
     limiter: RateLimiter
+    cache: Cache | None
     reply: "asyncio.Future[list[Attempt]]"
     sent_at: int = 0
     was_lost: bool = False
@@ -205,7 +220,7 @@ class RemoteExecutor:
         options: Options,
         has_state: bool,
     ) -> None:
-        self.has_state = has_state
+        self.has_state, self.calls = has_state, 0
         self._limiters, self._stop, self._options = limiters, stop, options
         self._is_shared = pool.shares_workers
         self._places = {experiment_id: at for at, experiment_id in enumerate(limiters)}
@@ -223,17 +238,20 @@ class RemoteExecutor:
         is_async = self._is_shared and steps[0].is_async
         if self._is_shared:  # An async step must not hold a thread while it waits.
             steps = list(itertools.takewhile(lambda step: step.is_async == is_async, steps))
-        if self._is_shared and (cache := subject.cache):  # Dask's connections are clear text.
-            location = without_secrets(cache.location)
-            subject = replace(subject, cache=cache._replace(location=location))
+        if cache := subject.cache:  # A worker asks here, and so is told no password.
+            subject = replace(subject, cache=cache._replace(location=""))
         keys = [(at, step.key) for step in steps]
         request = CallRequest(keys, subject, span_id, subject.attachments())
         reply = asyncio.get_running_loop().create_future()
-        waiting = _Waiting(request, not is_async, limiter, reply)
+        waiting = _Waiting(request, not is_async, limiter, cache, reply)
         # A run that has begun goes ahead of those that have not.
         (self._waiting.append if steps[0].key == TASK else self._waiting.appendleft)(waiting)
         self.look_again()
-        attempts: list[Attempt] = await waiting.reply
+        self.calls += 1
+        try:
+            attempts: list[Attempt] = await waiting.reply
+        finally:
+            self.calls -= 1
         for step, attempt in zip(steps, attempts, strict=False):
             if attempt.inputs:
                 gather_from_worker(step.inputs, attempt.inputs)
@@ -360,4 +378,5 @@ class RemoteExecutor:
     def _give(self, link: Link, calls: list[_Waiting]) -> None:
         number = next(self._numbers)
         self._sent[number], calls[0].sent_at = calls, now()
-        link.give(Order(number, calls[0].needs_thread, [each.request for each in calls]))
+        order = Order(number, calls[0].needs_thread, [each.request for each in calls])
+        link.give(order, calls[0].cache)  # The plans have one store.

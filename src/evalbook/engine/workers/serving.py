@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from evalbook.engine.calls import Attempt
 from evalbook.engine.executor import LocalExecutor
-from evalbook.engine.threads import Threads
+from evalbook.engine.threads import Threads, background_loop
 from evalbook.engine.workers.bundle import CodeBundle
+from evalbook.engine.workers.cache import DriversKeeper, Questions
 from evalbook.engine.workers.protocol import (
+    Answer,
     CallRequest,
-    Channel,
     Order,
     OrderResult,
     Outbox,
@@ -66,44 +67,59 @@ def try_loading(bundle: bytes) -> CannotLoad | None:
     return None
 
 
-async def serve(
-    code: LoadedBundle, channel: Channel, name: str, threads: int, set_alarm: SetAlarm | None = None
-) -> None:
-    """Answer orders until the driver is gone, and then cancel what is left of them.
+class Server:
+    """Answers one driver's orders, on a loop that is left to users' code. Safe from any thread."""
 
-    Only a worker that makes one call at a time can have `set_alarm`.
-    """
-    server = _Server(code, *_capacity(name, threads), set_alarm)
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(
-                server.outbox.drain_into(lambda ready: channel.send(pickle.dumps(ready)))
-            )
-            while True:
-                for order in await channel.receive():
-                    tasks.create_task(server.answer(order))
-    except* WorkerDied:
-        pass
-
-
-class _Server:
     def __init__(
         self,
         code: LoadedBundle,
-        threads: Threads,
-        turns: asyncio.Semaphore,
-        set_alarm: SetAlarm | None,
+        send: Callable[[bytes], None],
+        name: str,
+        threads: int,
+        set_alarm: SetAlarm | None = None,
     ) -> None:
-        self._code, self._threads, self._turns, self._set_alarm = code, threads, turns, set_alarm
-        self._executor = LocalExecutor(threads, code.timeout, on_more_time=self._allow)
-        self.outbox: Outbox[OrderResult] = Outbox()
+        """Only a worker that makes one call at a time can have `set_alarm`."""
+        self._code, self._send, self._set_alarm = code, send, set_alarm
+        self._threads, self._turns = _capacity(name, threads)
+        self._executor = LocalExecutor(self._threads, code.timeout, on_more_time=self._allow)
+        self._questions, self._loop = Questions(send), background_loop()
+        self._inbox: asyncio.Queue[list[Order] | None] = asyncio.Queue()
+        self._outbox: Outbox[OrderResult] = Outbox()
+        self.ended = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
 
-    async def answer(self, order: Order) -> None:
+    def receive(self, messages: list[Order | Answer]) -> None:
+        for message in messages:
+            if isinstance(message, Answer):
+                self._questions.settle(message)
+        if orders := [each for each in messages if isinstance(each, Order)]:
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, orders)
+
+    def close(self) -> None:
+        """Cancel what is left of the orders."""
+        self._questions.close()
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, None)
+
+    async def _serve(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_sending())
+                while orders := await self._inbox.get():
+                    for order in orders:
+                        tasks.create_task(self._answer(order))
+                raise WorkerDied("the driver is gone")
+        except* WorkerDied:
+            pass
+
+    async def _keep_sending(self) -> None:
+        while True:
+            self._send(pickle.dumps(await self._outbox.take()))
+
+    async def _answer(self, order: Order) -> None:
         attempts: list[list[Attempt]] = []
         async with self._turns if order.needs_thread else contextlib.nullcontext():
             for request in order.requests:
                 # A task gives each request context variables of its own. The last has this one.
-                work, is_final = self._perform(request), request is order.requests[-1]
+                work, is_final = self._perform(order, request), request is order.requests[-1]
                 attempts.append(await (work if is_final else asyncio.create_task(work)))
                 if (failure := attempts[-1][-1].failure) and failure.throttled:
                     break  # The driver decides when to go on.
@@ -111,7 +127,7 @@ class _Server:
             if self._set_alarm:
                 self._set_alarm(None)
             is_last = bool(self._set_alarm and self._may_still_compute(attempts))
-            self.outbox.put(OrderResult(order.number, attempts, is_last))
+            self._outbox.put(OrderResult(order.number, attempts, is_last))
 
     def _allow(self, seconds: float) -> None:
         if self._set_alarm:
@@ -122,7 +138,7 @@ class _Server:
         failures = (each.failure for run in attempts for each in run if each.output != "null")
         return bool(self._threads.busy) or any(f and f.kind == "TimeoutError" for f in failures)
 
-    async def _perform(self, request: CallRequest) -> list[Attempt]:
+    async def _perform(self, order: Order, request: CallRequest) -> list[Attempt]:
         code, subject = self._code, request.subject
         steps = [code.steps[key] for key in request.steps]
         attempts: list[Attempt] = []
@@ -130,6 +146,9 @@ class _Server:
             if code.timeout is not None:
                 self._allow(code.timeout)
             span_id = new_span_id() if attempts else request.span_id
+            if cache := subject.cache:
+                driver = DriversKeeper(self._questions, order.number, span_id)
+                subject = replace(subject, cache=cache._replace(driver=driver))
             attempts += await self._executor.perform(left, subject, span_id)
             if use := attempts[-1].cache_use:
                 subject = replace(subject, drawn=frozenset(use.places))

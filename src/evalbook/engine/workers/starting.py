@@ -22,24 +22,25 @@ _QUIET_SECONDS = 10
 async def start_pool(
     plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads
 ) -> WorkerPool:
-    opening: asyncio.Future[Any] = threads.run(_open_without_password, plans, options, threads)
+    with pickling_for_other_machines() if options.uses_dask else contextlib.nullcontext():
+        opening: asyncio.Future[Any] = threads.run(_open_pool, plans, options, stop, threads)
     either = [opening, stop.requested]
     if not (await asyncio.wait(either, timeout=_QUIET_SECONDS, return_when="FIRST_COMPLETED"))[0]:
         options.log.warning("Waiting for a worker to start and load the code.")
         await asyncio.wait(either, return_when="FIRST_COMPLETED")
-    if not opening.done():  # As when a cluster has no workers yet.
-        opening.add_done_callback(lambda done: done.exception() or done.result().close())
+    if not opening.done():
+        opening.add_done_callback(_close_unused)
         raise asyncio.CancelledError
     pool: WorkerPool = opening.result()
     return pool
 
 
-def _open_without_password(plans: Sequence[Plan], options: Options, threads: Threads) -> WorkerPool:
-    with pickling_for_other_machines() if options.uses_dask else contextlib.nullcontext():
-        return _open_pool(plans, options, threads)
+def _close_unused(opening: "asyncio.Future[WorkerPool]") -> None:
+    if not opening.cancelled() and not opening.exception():
+        opening.result().close()
 
 
-def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> WorkerPool:
+def _open_pool(plans: Sequence[Plan], options: Options, stop: Stop, threads: Threads) -> WorkerPool:
     steps = {(at, step.key): step for at, plan in enumerate(plans) for step in plan.steps}
     bundler = Bundler(steps, options.timeout, options.set_global_tracer_provider)
     bundle = bundler.checked()
@@ -49,7 +50,7 @@ def _open_pool(plans: Sequence[Plan], options: Options, threads: Threads) -> Wor
     else:
         from evalbook.engine.workers.dask import DaskPool
 
-        pool = DaskPool(options.executor, threads)
+        pool = DaskPool(options.executor, stop)
     try:
         try:
             pool.load(bundle)
@@ -85,6 +86,7 @@ def _warn_of_few_threads(pool: WorkerPool, plans: Sequence[Plan], options: Optio
         )
     elif is_sync and 2 * threads < options.concurrency:
         options.log.warning(
-            f"A sync task runs once on each of the cluster's threads, so {threads} run at a time. "
-            "If it mostly waits, start the workers with more threads, or make it async."
+            f"A sync task runs once on each of the cluster's threads, so {threads} run at a time "
+            "unless it grows. If the task mostly waits, start the workers with more threads, or "
+            "make it async."
         )
