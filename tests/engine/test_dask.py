@@ -62,7 +62,8 @@ def state_of(client):
         import sys
 
         module, state = sys.modules.get("evalbook.engine.workers.dask"), dask_worker.state
-        serving = [1 for each in getattr(module, "_servers", {}).values() if not each.ended.done()]
+        ends = list(module._ends.values()) if module else []
+        serving = [1 for end in ends if not end.server.ended.done()]
         return [*dask_worker.handlers, *dask_worker.plugins, *state.tasks, *state.actors, *serving]
 
     scheduler = client.cluster.scheduler
@@ -98,7 +99,7 @@ def test_a_worker_that_joins_gets_calls_and_one_with_calls_is_not_retired(home, 
             (first,) = client.nthreads()
             client.cluster.scale(2)
             wait_for_calls_on(2, home)
-            assert client.cluster.scheduler.workers_to_close(target=0) == []
+            wait_until(lambda: not client.cluster.scheduler.workers_to_close(target=0))
             assert not client.retire_workers([first])
         finally:
             (home / "go").touch()

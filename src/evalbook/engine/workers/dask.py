@@ -32,7 +32,7 @@ _AHEAD = 1_000_000
 """The priority that goes before the cluster's queued work."""
 
 _SECONDS_TO_BEGIN = 10
-_SECONDS_TO_END = 1
+_SECONDS_TO_HOLD = _SECONDS_TO_END = 1
 _LONGEST_EXCHANGE_SECONDS = 1
 _OPEN_EXCHANGES = 2
 """With a second one, results need not wait for the driver to ask again."""
@@ -162,11 +162,12 @@ class _Channel:
             self._futures.append(self._client.submit(_Actor, actor=True, key=key, **place))
             # Dask gathers several results as one, and a cancellation would reach them all.
             self._actor = await asyncio.shield(self._futures[0].result())
-        if not (refusal := await self._actor.load(key, worker, threads, bundle)):
-            hold = self._client.submit(_call, __name__, "_hold", key, key=_new_key(), **place)
-            hold.add_done_callback(lambda _: self._deliver(None))
-            self._futures.append(hold)
-        return refusal
+        if refusal := await self._actor.load(key, worker, threads, bundle):
+            return refusal
+        hold = self._client.submit(_call, __name__, "_hold", key, key=_new_key(), **place)
+        hold.add_done_callback(lambda _: self._deliver(None))
+        self._futures.append(hold)
+        return await self._actor.wait_for_hold()
 
     async def _exchange(self, pickled: bytes) -> None:
         try:
@@ -196,7 +197,7 @@ class _WorkersEnd:
         self._is_closed = False
         self._waiting: deque[asyncio.Event] = deque()
         self.server = serving.Server(serving.load(bundle), self._send, name, threads)
-        _servers[key] = self.server
+        self.is_held, _ends[key] = threading.Event(), self
 
     async def exchange(self, pickled: bytes) -> bytes | None:
         """Runs on the worker's own loop. Returns what is ready to send, or `None` at the end."""
@@ -230,7 +231,7 @@ class _WorkersEnd:
         self._ready.append(pickled)
 
 
-_servers: weakref.WeakValueDictionary[str, serving.Server] = weakref.WeakValueDictionary()
+_ends: weakref.WeakValueDictionary[str, _WorkersEnd] = weakref.WeakValueDictionary()
 
 
 def _begin(key: str, name: str, threads: int, bundle: bytes) -> _WorkersEnd | Exception:
@@ -239,8 +240,9 @@ def _begin(key: str, name: str, threads: int, bundle: bytes) -> _WorkersEnd | Ex
 
 def _hold(key: str) -> None:
     distributed.secede()  # type: ignore[no-untyped-call]
-    if server := _servers.get(key):
-        server.ended.result()
+    if end := _ends.get(key):
+        end.is_held.set()
+        end.server.ended.result()
 
 
 def _stand_ins() -> tuple[Callable[..., Any], type]:
@@ -263,6 +265,10 @@ def _stand_ins() -> tuple[Callable[..., Any], type]:
                 return self.end
             weakref.finalize(self, self.end.server.close)  # Dask drops a lost client's actors.
             return None
+
+        def wait_for_hold(self) -> None:
+            """If it is late, other work has the threads, and keeps the worker meanwhile."""
+            self.end.is_held.wait(_SECONDS_TO_HOLD)
 
         async def exchange(self, pickled: bytes) -> Any:
             return await self.end.exchange(pickled)
