@@ -132,7 +132,7 @@ def dask_client(workers, work):
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": quiet}
     with (
         LocalCluster(n_workers=workers, threads_per_worker=work.dask_threads, **options) as cluster,
-        Client(cluster, direct_to_workers=False if work.dask_relayed else None) as client,
+        Client(cluster, direct_to_workers=not work.dask_relayed) as client,
     ):
         yield client
 
