@@ -29,7 +29,6 @@ from evalbook.errors import StoreError
 from evalbook.rows.clock import now
 from evalbook.rows.datasets import hash_text
 from evalbook.rows.results import EntryRow, Spending
-from evalbook.store.locations import open_store, without_secrets
 from evalbook.store.protocol import Store
 from evalbook.tracing.capture import CallSpan
 from evalbook.tracing.harness import IN_HARNESS
@@ -92,6 +91,8 @@ class Cache(NamedTuple):
     """On a worker, in place of the location."""
 
     def __repr__(self) -> str:
+        from evalbook.store.locations import without_secrets
+
         return f"Cache({without_secrets(self.location)!r})"
 
     @property
@@ -104,6 +105,8 @@ class _StoreKeeper(NamedTuple):
     patience: float
 
     async def use(self, operation: Operation, *, writes: bool, blocks: bool) -> Any:
+        from evalbook.store.locations import open_store  # Most of a worker's start, if on top.
+
         if not writes and "://" not in self.location:  # Nothing holds up a reader of SQLite.
             return operation(open_store(self.location))
         overdue = _overdue[self.location, writes]

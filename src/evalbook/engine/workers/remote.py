@@ -231,6 +231,7 @@ class RemoteExecutor:
         self._numbers = itertools.count()
         self._sending_due = self._has_ended = False
         self._microseconds: dict[StepKey, float] = {}
+        self._caches: dict[tuple[str, bool], Cache] = {}
         self._links = Links(pool, threads, self)
 
     async def perform(self, steps: Sequence[Step], subject: RunData, span_id: str) -> list[Attempt]:
@@ -238,8 +239,8 @@ class RemoteExecutor:
         is_async = self._is_shared and steps[0].is_async
         if self._is_shared:  # An async step must not hold a thread while it waits.
             steps = list(itertools.takewhile(lambda step: step.is_async == is_async, steps))
-        if cache := subject.cache:  # A worker asks here, and so is told no password.
-            subject = replace(subject, cache=cache._replace(location=""))
+        if cache := subject.cache:
+            subject = replace(subject, cache=self._for_workers(subject.experiment_id, cache))
         keys = [(at, step.key) for step in steps]
         request = CallRequest(keys, subject, span_id, subject.attachments())
         reply = asyncio.get_running_loop().create_future()
@@ -302,6 +303,13 @@ class RemoteExecutor:
         self._stop.request("error", error)
         self._has_ended = True
         self.look_again()
+
+    def _for_workers(self, experiment_id: str, cache: Cache) -> Cache:
+        """Without the location, which may hold a password. One object is pickled only once."""
+        key = experiment_id, cache.is_retry
+        if key not in self._caches:
+            self._caches[key] = cache._replace(location="")
+        return self._caches[key]
 
     def _fault_of(self, lost: list[_Waiting], death: WorkerDied) -> Failure | None:
         """Set when the death can only be the doing of one call."""
