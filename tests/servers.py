@@ -17,12 +17,10 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psycopg
 import pytest
 from support import missing_program, wait_until
 
 from evalbook.rows.keys import digest_of, new_secret
-from evalbook.server.app import create_app, http_server, listen, url_of
 from evalbook.store.locations import open_store, resolve
 
 PASSWORD = "correct-horse"
@@ -38,6 +36,9 @@ def postgres():
 @contextmanager
 def served(location, api_key=None):
     """Serve a store from a thread of this process, and give the server's URL."""
+    # Imported here, as is psycopg, since some tests run without the extras.
+    from evalbook.server.app import create_app, http_server, listen, url_of
+
     server = http_server(create_app(open_store(resolve(location)), api_key))
     with listen("127.0.0.1", 0, bool(api_key)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -178,6 +179,8 @@ class PostgresServer:
         return f"postgresql://evalbook:{PASSWORD}@{self.address}/{database}"
 
     def _execute(self, statement):
+        import psycopg
+
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
             connection.execute(statement)
 

@@ -131,6 +131,7 @@ def launch_optimization(
     _ = writer.client  # A missing key is told before the first run is paid for.
 
     examples = store_examples(dataset, client, record=options.is_stored).clustered_by(cluster)
+    examples.note_missing_expected(scorers, options.log)
     settings = options.repetitions, options.description, options.metadata, params
     plan = examples.plan(name, step, scorers, *settings)
     plan = replace(plan, record=replace(plan.record, search=wanted))
