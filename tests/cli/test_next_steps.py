@@ -128,6 +128,7 @@ def test_a_nested_record_leaves_room_for_the_request(cli):
 
 @pytest.mark.slow
 def test_a_search_says_how_to_keep_its_prompt(cli, model):
+    pytest.importorskip("gepa")
     model.respond = lambda body: completion(rewritten(body["messages"][-1]["content"]))
     eb.create_dataset("questions", questions())
     command = "optimize", "searching:answer", "-e", "searching:correct", "--dataset", "questions"
