@@ -27,13 +27,14 @@ from evalbook.engine.workers import serving
 from evalbook.engine.workers.protocol import WorkerDied
 from evalbook.errors import EvalbookError, UsageError
 
-_LOST = "its connection was lost"
 _AHEAD = 1_000_000
 """The priority that goes before the cluster's queued work."""
 
 _SECONDS_TO_BEGIN = 10
-_SECONDS_TO_HOLD = _SECONDS_TO_END = 1
+_SECONDS_TO_HOLD = 1
+_SECONDS_TO_END = 1
 _LONGEST_EXCHANGE_SECONDS = 1
+"""An open exchange keeps its actor alive, also once the driver is gone."""
 _OPEN_EXCHANGES = 2
 """With a second one, results need not wait for the driver to ask again."""
 
@@ -71,8 +72,8 @@ class DaskPool:
             found = dict(self._client.nthreads())
             self._threads |= found
             # Dask adapts to a thread for each task, and counts the holds too.
-            is_short = calls > sum(found.values())
-            self._wish((calls - len(found)) * is_short if found else 1)
+            wanted = calls - len(found) if calls > sum(found.values()) else 0
+            self._wish(wanted if found else 1)
         return found
 
     async def connect(self, name: str) -> "_Channel":
@@ -145,7 +146,7 @@ class _Channel:
             if not self._exchanges:
                 await self.send(b"")
             if (received := await self._received.get()) is None:
-                raise WorkerDied(_LOST)
+                raise WorkerDied("its connection was lost")
             self._exchanges -= 1
             pickles = io.BytesIO(received)
             while pickles.tell() < len(received):
@@ -180,7 +181,7 @@ class _Channel:
             self._home.call_soon_threadsafe(self._received.put_nowait, received)
 
     async def _close(self) -> None:
-        # Dask logs an error if a worker is closed during either. A lost one is not waited for.
+        # Dask complains if a worker is closed during an exchange or a hold, so both end first.
         with contextlib.suppress(Exception):
             async with asyncio.timeout(_SECONDS_TO_END):
                 if self._futures[1:]:
@@ -192,6 +193,8 @@ class _Channel:
 
 
 class _WorkersEnd:
+    """What is behind the actor."""
+
     def __init__(self, key: str, name: str, threads: int, bundle: bytes) -> None:
         self._ready: list[bytes] = []
         self._is_closed = False
