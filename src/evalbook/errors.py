@@ -99,8 +99,8 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise UsageError(
-                f"{purpose} needs {module}, which is not installed. "
-                f'In a clone of evalbook, run: pip install ".[{extra}]"'
+                f"{purpose} needs {module}, which is not installed. Install evalbook again as "
+                f'evalbook[{extra}], or in a clone of it run: pip install ".[{extra}]"'
             )
 
 

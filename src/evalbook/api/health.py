@@ -110,6 +110,7 @@ def audit(
         metric: The one that says what passed. By default, the evaluator that most of them have.
         client: The store, if not the default.
 
+    >>> from evalbook.evaluators import exact_match
     >>> sums = create_dataset("sums", [{"id": "a", "input": [1, 1], "expected": 3}])
     >>> for task in (sum, len):
     ...     _ = run_experiment(sums, task, [exact_match()], progress=False)

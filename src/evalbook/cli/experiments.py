@@ -47,6 +47,7 @@ from evalbook.records import ExperimentInfo, Run, Usage
 from evalbook.report.terminal import table, text
 from evalbook.rows.clock import to_datetime
 from evalbook.rows.experiments import read_tag, spelt
+from evalbook.store.locations import held_open
 
 _DEFAULT = click.core.ParameterSource.DEFAULT
 _MAX_ROWS = 50
@@ -83,8 +84,10 @@ def list_(limit: int | None, as_json: bool, **which: Any) -> None:
     """List experiments, newest first, with their parameters, scores and cost."""
     if limit is not None:
         require_count("--limit", limit, least=1)
-    found = list_experiments(**which)
-    shown = [_listed(each) for each in found[: limit or (None if as_json else _MAX_ROWS)]]
+    client = Client(which.pop("client"))
+    with held_open(store_of(client)):
+        found = list_experiments(**which, client=client)
+        shown = [_listed(each) for each in found[: limit or (None if as_json else _MAX_ROWS)]]
     if as_json:
         show_json([_listed_json(each) for each in shown])
     elif shown:
