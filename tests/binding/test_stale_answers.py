@@ -300,3 +300,23 @@ def test_a_file_that_the_task_made_is_no_part_of_an_evaluator():
 
     old, new = (run(numbers(30), task, [written], params={"word": word}) for word in "ab")
     assert eb.check(new, baseline=old, strict=True)
+
+
+def test_a_file_that_is_opened_during_a_garbage_collection_crashes_nothing(script, monkeypatch):
+    """Dask opens one in each full collection."""
+    monkeypatch.setenv("PYTHONMALLOC", "debug")
+    code = """
+        import contextvars, gc
+
+        def task(input):
+            variables, kept = [contextvars.ContextVar(str(n)) for n in range(8)], []
+            gc.callbacks.append(lambda *_: open(__file__).close())
+            gc.set_threshold(1)
+            for _ in range(100):
+                contextvars.copy_context().run(lambda: kept.extend(v.set([]) for v in variables))
+            gc.set_threshold(700)
+            gc.callbacks.pop()
+
+        print(eb.run_experiment([{"input": 1}], task, progress=False).summary().failed)
+    """
+    assert script(code) == "0"

@@ -92,8 +92,11 @@ class Watch:
 
 
 WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
-_PAUSED: ContextVar[bool] = ContextVar("paused", default=False)
 _listening: set[Watch] = set()
+
+# No context variable: the hook can run in a garbage collection that interrupts the setting of
+# another, and on Python 3.11 to set one there corrupts memory.
+_this_thread = threading.local()
 
 
 @functools.cache
@@ -105,11 +108,11 @@ def start_watching() -> None:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    token = _PAUSED.set(True)
+    was_paused, _this_thread.is_paused = getattr(_this_thread, "is_paused", False), True
     try:
         yield
     finally:
-        _PAUSED.reset(token)
+        _this_thread.is_paused = was_paused
 
 
 def gather(known: Parts, found: Parts) -> None:
@@ -215,7 +218,7 @@ def _reader(frame: FrameType | None) -> Literal["user", "library"] | None:
 
 
 def _watches() -> list[Watch]:
-    if _PAUSED.get():
+    if getattr(_this_thread, "is_paused", False):
         return []
     if watch := WATCH.get():
         return [watch] if watch.is_open else []
