@@ -54,7 +54,6 @@ _lock = threading.Lock()
 Result = TypeVar("Result")
 Value = TypeVar("Value")
 
-CACHE_FAULT = "The cache cannot be"
 _EMPTY = "null"
 
 
@@ -405,4 +404,4 @@ def _tolerating_faults(use: CacheUse, *, writes: bool) -> Iterator[None]:
         yield
     except Exception as error:  # Whatever is wrong with the cache, the run goes on.
         outcome = "written, so calls are not kept" if writes else "read, so calls are paid for"
-        use.problem = use.problem or f"{CACHE_FAULT} {outcome}. {error}"
+        use.problem = use.problem or f"The cache cannot be {outcome}. {error}"

@@ -9,7 +9,7 @@ from opentelemetry.trace import Tracer
 
 from evalbook.binding.evaluator import Result
 from evalbook.binding.steps import Step
-from evalbook.caching.calls import CACHE_FAULT, CacheUse, reject_last
+from evalbook.caching.calls import CacheUse, reject_last
 from evalbook.engine.calls import Attempt, Failure, RunData
 from evalbook.engine.executor import CHEAP_MICROSECONDS, Executor
 from evalbook.engine.jobs import Job
@@ -29,7 +29,6 @@ from evalbook.rows.results import (
     Spending,
     Superseded,
 )
-from evalbook.store.locations import without_secrets
 from evalbook.tracing.capture import Mirror
 from evalbook.tracing.prices import spending_of
 from evalbook.tracing.spans import (
@@ -393,13 +392,7 @@ class Worker:
             # It may be what the call choked on, and would fail every later run of this code too.
             await reject_last(self.plan.cache, use, blocks=False)
         if use.problem:
-            is_out_of_reach = use.problem.startswith(CACHE_FAULT)
-            advice = _NO_PASSWORD if is_out_of_reach and self._workers_lack_password() else ""
-            self.warnings.once(use.problem.partition(",")[0], use.problem + advice)
-
-    def _workers_lack_password(self) -> bool:
-        location = self.plan.cache.location if self.plan.cache else ""
-        return self.options.uses_dask and without_secrets(location) != location
+            self.warnings.once(use.problem.partition(",")[0], use.problem)
 
     def _price(self, spans: list[SpanRow]) -> tuple[list[ModelCall], Spending]:
         calls = model_calls(spans)
@@ -408,8 +401,3 @@ class Worker:
 
 def _was_costly(run: RunRow) -> bool:
     return bool(run.model_calls) or run.end_time - run.start_time >= CHEAP_MICROSECONDS
-
-
-_NO_PASSWORD = (
-    " Dask workers are not sent the store's password: set EVALBOOK_URL or PGPASSWORD on each."
-)
