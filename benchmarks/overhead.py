@@ -23,15 +23,16 @@ from statistics import median
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / ".venv"
 LAST_RELEASE = "b0c4502"
-RELEASED = {"released": True}
+RELEASED = {"commit": LAST_RELEASE}
+FASTEST_PROCESSES = "b1a647d"
 
 
-def measure(tool, released=False, **work):
+def measure(tool, commit=None, **work):
     python = sys.executable if tool in ("evalbook", "summary") else peers_python()
     command = [python, HERE / "workload.py", tool, json.dumps(work)]
     environment = {**os.environ, "TQDM_DISABLE": "1"}
-    if released:
-        environment["PYTHONPATH"] = released_source()
+    if commit:
+        environment["PYTHONPATH"] = source_at(commit)
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(done.stderr)
@@ -46,12 +47,14 @@ def scratch():
 
 
 @functools.cache
-def released_source():
-    archive = subprocess.check_output(["git", "archive", LAST_RELEASE, "src"], cwd=HERE.parent)
-    subprocess.run(["tar", "-xC", scratch()], input=archive, check=True)
-    for source in (f"{scratch()}/src", HERE.parent / "src"):
+def source_at(commit):
+    folder = Path(scratch(), commit)
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=HERE.parent)
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+    for source in (folder / "src", HERE.parent / "src"):
         compileall.compile_dir(source, quiet=1)
-    return f"{scratch()}/src"
+    return str(folder / "src")
 
 
 def peers_python():
@@ -168,6 +171,13 @@ def workers(turns):
         print(f"{title}, 100 ms task at concurrency 100: {10 / middle(figures):.1%} of the ideal")
 
 
+def processes(turns):
+    work = {"runs": 10_000, "executor": "processes"}
+    earlier = work | {"commit": FASTEST_PROCESSES}
+    now, before = in_turn(turns, ("evalbook", work), ("evalbook", earlier))
+    print(f"10,000 no-op runs on processes: {ratio(before, now):.2f} times {FASTEST_PROCESSES}")
+
+
 def postgres(turns):
     sys.path.insert(0, str(HERE.parent / "tests"))
     from servers import postgres_server
@@ -195,7 +205,7 @@ def start(turns):
         print(f"{title}: {median(seconds(*arguments) for _ in range(turns)):.2f} s")
 
     now = {"EVALBOOK_URL": f"{scratch()}/now.db"}
-    before = {"EVALBOOK_URL": f"{scratch()}/before.db", "PYTHONPATH": released_source()}
+    before = {"EVALBOOK_URL": f"{scratch()}/before.db", "PYTHONPATH": source_at(LAST_RELEASE)}
     for side in (now, before):
         seconds("-m", "evalbook", "demo", **side)
     for command in ("datasets list", "experiments list", "compare demo-new demo-old"):
@@ -245,7 +255,7 @@ def clone(turns):
 if __name__ == "__main__":
     parts = {
         each.__name__: each
-        for each in (release, peers, rates, scale, workers, postgres, start, clone)
+        for each in (release, peers, rates, scale, workers, processes, postgres, start, clone)
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
