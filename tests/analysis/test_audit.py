@@ -30,6 +30,7 @@ def suspects(dataset, *arguments, **options):
     return [(each.example_id, each.suggested, each.agreeing, each.systems) for each in found]
 
 
+@pytest.mark.slow
 def test_suspects_are_ranked_by_the_different_systems_that_agree(cli):
     dataset = expecting("a", "a", "a", "a", "a")
     first, *_ = answering(dataset, correct, [*"abbbb"], [*"abbcb"], [*"aabda"])
@@ -88,6 +89,7 @@ def test_failed_runs_agree_on_nothing_and_minimised_scores_are_read_downwards():
     assert suspects(dataset) == [("1", 9, 2, 2)]
 
 
+@pytest.mark.slow
 def test_it_says_whether_repetitions_would_help():
     def sensitivity(name, is_right):
         dataset = eb.create_dataset(name, numbers(150))

@@ -224,6 +224,7 @@ def test_labels_far_off_the_scale_clear_no_loss():
     assert "worse than the baseline" in reasons and "far outside its scores" in reasons
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top", [5, 10])
 def test_yes_or_no_on_a_wider_scale_is_not_read_and_passes_nothing(top):
     old, new = judged([[3, 1]] * 40 + [[1, 1]]), judged([[top, 0]] * 40 + [[1, 1]])
@@ -233,6 +234,7 @@ def test_yes_or_no_on_a_wider_scale_is_not_read_and_passes_nothing(top):
     assert "they go up to 1, and its scores to" in failure(new, baseline=old)
 
 
+@pytest.mark.slow
 def test_a_rounds_labels_are_no_sample_of_one_side():
     """Only the outputs that changed fool the judge, and a round has only those."""
     old, new = judged([[1, 1]] * 200), judged([[1, 0]] * 40 + [[1, 1]] * 140 + [[0, 0]] * 20)

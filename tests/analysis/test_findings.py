@@ -95,6 +95,7 @@ def test_nothing_stands_out_when_the_losses_are_spread():
     assert "no slices to search" in str(replayed([1, 0]).explain())
 
 
+@pytest.mark.slow
 def test_a_minimised_metric_is_weak_where_it_is_high():
     errors = eb.as_evaluator(lambda output: 1 - output, name="errors", direction="minimize")
     old, new = pair(topics, fifth, evaluator=errors, repetitions=2)
@@ -161,6 +162,7 @@ def test_symptoms_of_outputs():
     }
 
 
+@pytest.mark.slow
 def test_symptoms_of_traces(model):
     def respond(body):
         reply = completion("So")
@@ -278,6 +280,7 @@ def test_a_long_input_is_shown_where_it_mentions_the_phrase(filler, word, other)
     assert len(rows) == 3 and all(word in row for row in rows)
 
 
+@pytest.mark.slow
 def test_a_classifiers_finding_does_not_call_its_accuracy_f1():
     f1 = eb.evaluators.classification(score="f1", name="f1")
     examples = [{"input": n, "expected": "ab"[fifth(n)]} for n in range(100)]

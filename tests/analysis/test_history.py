@@ -21,6 +21,7 @@ def dataset():
     return eb.create_dataset("numbers", numbers(100))
 
 
+@pytest.mark.slow
 def test_a_slide_that_passes_each_check_is_found(dataset, cli):
     series = [wrong_below(dataset, count) for count in (0, 0, 0, 0, 4, 8, 12, 16, 20)]
     assert eb.compare(*series[-2:]).verdict == "inconclusive"

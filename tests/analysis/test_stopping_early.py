@@ -91,6 +91,7 @@ def test_a_score_outside_the_assumed_bounds_ends_the_betting(log):
     assert sum("will not stop early" in each for each in log.warnings) == 1
 
 
+@pytest.mark.slow
 def test_a_straggler_does_not_hold_up_the_stop(monkeypatch):
     old = run(numbers(500), lambda n: 0, [score])
     slow, decided, judge = shuffled(500, SEED)[0], asyncio.Event(), EarlyStopper.is_decided

@@ -85,6 +85,7 @@ def test_a_limit_says_how_few_scores_it_rests_on(caplog):
     eb.check(half, minimum={"correct": 0.9})
 
 
+@pytest.mark.slow
 def test_warnings_stand_above_the_verdict_once(cli):
     old, new = run(numbers(20), double, [correct]), run(numbers(15), double, [correct])
     check = ["check", new.id, "--baseline", old.id, "--no-strict"]
@@ -98,6 +99,7 @@ def test_warnings_stand_above_the_verdict_once(cli):
     assert "broken  The candidate lacks" in cli(*check[:-1], code=1).stdout
 
 
+@pytest.mark.slow
 def test_a_baselines_name_means_the_one_on_the_candidates_dataset(capsys):
     dataset, other = (eb.create_dataset(name, numbers(40)) for name in ("ours", "theirs"))
     ours = run(dataset, double, [correct], experiment_name="main")

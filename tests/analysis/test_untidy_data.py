@@ -64,6 +64,7 @@ def own_f1(outputs, expected):
     return sum(2 * hits[c] / sum(pair.count(c) for pair in pairs) for c in classes) / len(classes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f1", [classification(score="f1"), own_f1], ids=["ours", "theirs"])
 def test_a_rare_class_that_did_not_change_proves_no_margin(f1):
     def checked(truth):

@@ -104,6 +104,7 @@ def test_edits_of_one_example_at_once_are_all_kept(location):
     assert store.history(dataset.id) == []
 
 
+@pytest.mark.slow
 def test_an_import_names_the_edits_that_it_undoes(warned, home, monkeypatch):
     monkeypatch.setenv("EVALBOOK_API_KEY", make_key("直子", "editor"))
     assert warned(rows()) == ""

@@ -128,6 +128,7 @@ def test_a_verdict_stands_only_if_the_errors_could_not_change_it(model, unreadab
     assert (pairwise(old, new).wins, len(model.requests)) == (10, 2 * unreadable)
 
 
+@pytest.mark.slow
 def test_a_429_is_waited_out(model):
     refusals = [(429, {"retry-after-ms": 1}, {"error": {"message": "Slow down."}})] * 4
     model.respond = lambda body: refusals.pop() if refusals else prefers_larger(body)

@@ -31,6 +31,7 @@ def test_runs_are_a_mapping_across_pages():
         assert absent not in runs
 
 
+@pytest.mark.slow
 def test_runs_are_read_by_limit_offset_and_status():
     experiment = run(numbers(1200), fails_on_thirds, concurrency=50)
 

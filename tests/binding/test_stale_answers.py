@@ -282,6 +282,7 @@ def judged_in(folder, port, rubric="strict", model="a"):
     return run(numbers(30), abs, [judge])
 
 
+@pytest.mark.slow
 def test_a_strict_check_compares_contents_and_never_locations(home):
     baseline = judged_in(home / "laptop", 1)
     assert eb.check(judged_in(home / "ci", 2), baseline=baseline, strict=True)

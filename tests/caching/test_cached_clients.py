@@ -150,6 +150,7 @@ def test_only_what_is_new_is_paid_for(model, script):
     assert in_new_process(120, "Very good? {output}")[1] == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", ["OpenAI", "AsyncOpenAI", "Anthropic", "AsyncAnthropic"])
 def test_each_client_is_replayed(model, asked, kind, stream):

@@ -16,6 +16,7 @@ def echo(input, prompt=""):
     return input
 
 
+@pytest.mark.slow
 def test_a_session_is_listed_read_and_kept(cli, caplog):
     send(0, 6, 0.5, turns=2)
     project = "--project", "shop", "--sessions"

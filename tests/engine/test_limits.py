@@ -195,6 +195,7 @@ def test_a_judge_behind_a_tight_limit_scores_every_run(model):
     assert [each.scored for each in experiment.summary().metrics.values()] == [50, 50]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("headers", "most"), [({"Retry-After": 3600}, 3), ({"retry-after-ms": 100}, 8)]
 )

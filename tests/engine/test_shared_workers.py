@@ -67,6 +67,7 @@ def test_async_calls_go_beyond_the_threads_and_keep_to_the_concurrency(shared, h
     assert experiment.summary().metrics.popitem()[1].scored == 100
 
 
+@pytest.mark.slow
 def test_sync_calls_keep_to_the_threads(shared, home, log):
     threads = 10 if shared == "processes=2" else 3
     has_met = meeting(home, 2 * threads)

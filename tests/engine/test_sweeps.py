@@ -179,6 +179,7 @@ def test_a_race_counts_in_its_order_whenever_results_arrive():
     assert outcome(slow, 16) == outcome(accurate, 1)
 
 
+@pytest.mark.slow
 def test_failures_never_drop_a_variant_but_one_that_only_fails_is_stopped(home):
     calls = Counter()
 

@@ -118,6 +118,7 @@ def test_nothing_retrieved_scores_0_and_nothing_relevant_is_skipped():
     assert {(each.mean, each.scored, each.skipped) for each in metrics.values()} == {(0, 1, 1)}
 
 
+@pytest.mark.slow
 def test_ids_come_from_the_outermost_retriever_of_the_last_attempt():
     def retrieving(*ids):
         found = {f"retrieval.documents.{n}.document.id": each for n, each in enumerate(ids)}

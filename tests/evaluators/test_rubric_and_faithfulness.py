@@ -141,6 +141,7 @@ def test_the_retrieval_example_finds_more_with_two_passages(model, capsys):
     assert means[0] < means[1] == 1
 
 
+@pytest.mark.slow
 def test_the_begin_example_finds_out_a_judge_that_supports_everything(model, capsys):
     path = public_data("begin/begin_dev_wow.tsv")
     printed = example("faithfulness_on_begin.py", model, capsys, path, "m", "20")

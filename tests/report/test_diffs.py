@@ -63,6 +63,7 @@ def test_conversations_that_read_the_same_still_show_their_difference():
     assert '"type"' in "".join(text for _, text in added)
 
 
+@pytest.mark.slow
 @given(VALUES, VALUES)
 def test_values_are_marked_exactly_when_they_differ(old, new):
     assert any(marks(old, new)) == (canonical(old) != canonical(new))

@@ -89,7 +89,12 @@ def results_with(text):
     return {type(each).__name__: each for each in found}
 
 
-@pytest.fixture(scope="module", params=HOSTILE)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(each, marks=() if each == "html" else pytest.mark.slow) for each in HOSTILE
+    ],
+)
 def results(request):
     return words.printable(HOSTILE[request.param]), results_with(HOSTILE[request.param])
 
@@ -159,6 +164,7 @@ def test_a_value_with_lines_stays_in_its_cell():
     assert "<td><code>x # y | z</code></td>" in PARSER.render(markdown.render([table]))
 
 
+@pytest.mark.slow
 def test_the_report_has_the_terminals_finding_on_a_classification(cli, home):
     examples = [
         {"input": f"{n}%" if n % 4 == 0 else f"{n}", "expected": "ab"[n % 2]}

@@ -119,6 +119,7 @@ def test_a_comment_is_short(context):
     assert "input: `1`" in comment
 
 
+@pytest.mark.slow
 def test_a_finding_on_length_comes_last():
     def example(n):
         return {"id": str(n), "input": "a" * (n + 1), "metadata": {"team": "ab"[n % 10 == 0]}}

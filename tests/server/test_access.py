@@ -35,6 +35,7 @@ def visitor(key=None):
     return TestClient(app, "http://127.0.0.1:6160", follow_redirects=False)
 
 
+@pytest.mark.slow
 def test_the_client_sends_the_key_and_never_shows_it(monkeypatch):
     with served("team.db", KEY) as url:
         for key, problem in [("", "needs an API key"), ("wrong-1", "refused"), ("x\ny-1", "ASCII")]:

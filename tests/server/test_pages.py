@@ -77,6 +77,7 @@ def test_runs_are_filtered_sorted_and_paged(any_site):
     assert "ValueError score 1 cannot score this" in overview
 
 
+@pytest.mark.slow
 def test_each_bar_of_a_distribution_leads_to_its_runs(site):
     replayed([n / 40 for n in range(41)] + [CRASH], name="spread")
     bars = re.findall(
@@ -101,6 +102,7 @@ def test_a_remembered_summary_follows_new_scores_and_labels(site):
     assert site.get("/experiments/late").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_explained(site, home):
     experiment = replayed([1, 0], name="first", metadata=lambda n: {"topic": n})
     replayed([0, 1], name="second", metadata=lambda n: {"topic": n})
@@ -162,6 +164,7 @@ def test_every_link_leads_to_a_page_whatever_the_scores(site, outputs):
             assert not re.search(r' style=|<style|<script>|"(nan|-?inf)%', response.text)
 
 
+@pytest.mark.slow
 def test_an_experiment_that_has_no_run_yet_has_its_pages(site):
     def peek(input):
         paths = ["/experiments/peek" + tail for tail in ("", "/runs", "/labels")]

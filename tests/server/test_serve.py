@@ -99,6 +99,7 @@ def test_a_run_goes_on_when_the_servers_database_restarts(postgres, caplog):  # 
         assert outputs(run(numbers(4), task, client=url, concurrency=2)) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_only_a_server_that_was_reached_is_waited_for(monkeypatch, caplog):
     monkeypatch.setattr(retrying, "RETRY_SECONDS", 0.1)
     with pytest.raises(eb.StoreError, match="does not answer"):

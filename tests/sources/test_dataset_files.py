@@ -234,6 +234,7 @@ def test_a_far_stray_cell_is_named_before_the_grid_is_built(place, value):
         read(save_cells({"A1": "q", "A2": "a", place: value}))
 
 
+@pytest.mark.slow
 def test_a_table_away_from_the_corner_and_a_stray_space_are_read():
     cells = {"C3": "q", "D3": "a", "C4": 0, "D5": "#N/A", "C6": False, "D1048576": " "}
     assert read(save_cells(cells)) == [
@@ -243,6 +244,7 @@ def test_a_table_away_from_the_corner_and_a_stray_space_are_read():
     ]
 
 
+@pytest.mark.slow
 def test_a_small_workbook_that_unpacks_to_a_large_one_is_refused():
     save_cells({"A1": "q"})
     replace_in_workbook(
@@ -284,6 +286,7 @@ def test_commas_and_brackets_in_text_are_not_values():
     assert read(save("a.jsonl", json.dumps(row))) == [row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "yaml", "xlsx", "parquet"])
 def test_a_damaged_file_is_read_or_gives_a_data_error(suffix):
     path = Path(f"a.{suffix}")

@@ -42,6 +42,7 @@ def test_strata_are_weighed_by_the_baselines_mix():
     assert unpaired_test(old, new, 0.05, 0.05).difference == pytest.approx(0.1 * 0.5)
 
 
+@pytest.mark.slow
 def test_a_unit_in_many_strata_counts_once():
     rng, strata = np.random.default_rng(0), np.repeat(np.arange(10), 20)
     old, new = (np.tile(rng.normal(mean, 1, 20), 10) for mean in (0, 0.7))

@@ -76,6 +76,7 @@ def counts(found):
     return [(each.improved, each.regressed, each.n) for each in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("right", "n", "low", "high"), MEANS)
 def test_a_mean_has_the_reference_interval(right, n, low, high):
     metric = replayed([1] * right + [0] * (n - right)).summary().metrics["score"]

@@ -91,6 +91,7 @@ def test_a_read_only_store_is_read_with_its_log(home):
     assert done.stdout.startswith(f"{[7] * 6} 2\n"), done.stderr
 
 
+@pytest.mark.slow
 def test_an_exported_baseline_keeps_its_format_until_it_is_written_to(home):
     path = copy_of(FORMATS[0], home / "main.db", "DELETE")
     before = path.read_bytes()

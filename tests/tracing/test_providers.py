@@ -110,6 +110,7 @@ def test_a_limit_within_a_stream_is_waited_for(model):
     assert failure_of(lambda: list(messages.create(stream=True, max_tokens=1, **REQUEST)))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "refusal",
     [
@@ -140,6 +141,7 @@ GEMINI = "https://generativelanguage.googleapis.com/v1beta/openai"
 LOCAL = "http://127.0.0.1/v1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("url", "name", "usage", "tier", "output", "microdollars"),
     [
