@@ -127,7 +127,7 @@ def lot_of(session: str) -> float:
 def release_rank(key: str) -> int | None:
     """Set for an attribute that names a release of the system, and lower for a plainer one."""
     ranks = (at for at, pattern in enumerate(_RELEASE) if re.search(pattern, key, re.IGNORECASE))
-    return None if _MACHINERY.match(key) else next(ranks, None)
+    return None if is_machinery(key) else next(ranks, None)
 
 
 def is_machinery(key: str) -> bool:
@@ -136,7 +136,7 @@ def is_machinery(key: str) -> bool:
 
 def describes_traffic(key: str) -> bool:
     """Whether the attribute is about the request, and not about what served it."""
-    is_served = key.startswith(("service.", "llm.", "gen_ai.")) or _MACHINERY.match(key)
+    is_served = key.startswith(("service.", "llm.", "gen_ai.")) or is_machinery(key)
     return not is_served and release_rank(key) is None
 
 
