@@ -10,13 +10,14 @@ from evalbook.analysis.comparison import Comparison, Side
 from evalbook.analysis.differences import Difference, Labels, Verdict
 from evalbook.analysis.doubts import Doubt
 from evalbook.analysis.duplicates import Duplicates
-from evalbook.analysis.explanation import Explanation, Finding, Symptom
+from evalbook.analysis.explanation import Explanation, Finding
 from evalbook.analysis.history import History, Point
 from evalbook.analysis.monitoring import Alarm, MonitoredMetric, Monitoring
 from evalbook.analysis.optimization import Optimization
 from evalbook.analysis.pairwise import Judgement, Pairwise
 from evalbook.analysis.ranking import Effect, Entry, Ranking
 from evalbook.analysis.summary import Metric, Summary, Unpriced
+from evalbook.analysis.symptoms import Symptom
 from evalbook.api.caching import cached, clear_cache
 from evalbook.api.client import Client
 from evalbook.api.comparing import check, compare

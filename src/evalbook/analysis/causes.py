@@ -12,16 +12,15 @@ import numpy as np
 from evalbook import words
 from evalbook.analysis.explanation import (
     EXAMPLES_SHOWN,
-    Case,
     Depth,
     Explanation,
     Finding,
-    Reply,
     explanation_of,
     strongest,
 )
 from evalbook.analysis.results import Flags, Indices
 from evalbook.analysis.slices import Catalogue, quoted
+from evalbook.analysis.subjects import Case, Reply
 from evalbook.analysis.traffic import (
     SHARES_LEVEL,
     Scored,

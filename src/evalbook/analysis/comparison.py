@@ -23,14 +23,7 @@ from evalbook.analysis.differences import (
 )
 from evalbook.analysis.display import Reported
 from evalbook.analysis.doubts import Doubt, find_doubts, replay_warnings
-from evalbook.analysis.explanation import (
-    Depth,
-    Explanation,
-    ScoredSide,
-    Subject,
-    explain,
-    no_scores_to_explain,
-)
+from evalbook.analysis.explanation import Depth, Explanation, explain
 from evalbook.analysis.failures import Failure
 from evalbook.analysis.groups import SliceName
 from evalbook.analysis.pairing import PairedScores, Pairing, pair_scores
@@ -45,6 +38,7 @@ from evalbook.analysis.results import (
 )
 from evalbook.analysis.steadiness import Attempts
 from evalbook.analysis.stopping import in_turn, largest_cluster, mark_of
+from evalbook.analysis.subjects import ScoredSide, Subject, no_scores_to_explain
 from evalbook.analysis.summary import Unpriced, latency_percentiles, task_usage, unpriced_runs
 from evalbook.analysis.summary_metrics import PairedSummary, SummaryMetric
 from evalbook.arguments import require_count

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from evalbook.analysis.changes import Change, reasons_for, runs_in
-from evalbook.analysis.explanation import Subject
 from evalbook.analysis.gists import contrasted, shortened
 from evalbook.analysis.results import Flags, Floats, Results, default_metrics, grid_of
+from evalbook.analysis.subjects import Subject
 from evalbook.records import Example
 from evalbook.stats.means import is_binary
 from evalbook.store.paging import chunks, examples_by_id

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from evalbook.analysis.explanation import Subject, subject_in
 from evalbook.analysis.groups import Cluster
 from evalbook.analysis.results import Indices, Results, default_metrics
+from evalbook.analysis.subjects import Subject, subject_in
 from evalbook.analysis.summary_metrics import Pool, SummaryMetric
 from evalbook.binding.evaluator import read_results
 from evalbook.binding.steps import Evaluators, Step, summary_steps

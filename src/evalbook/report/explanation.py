@@ -4,16 +4,11 @@ from collections.abc import Iterator
 
 from evalbook import words
 from evalbook.analysis.comparison import Comparison
-from evalbook.analysis.explanation import (
-    EXAMPLES_SHOWN,
-    Case,
-    Depth,
-    Explanation,
-    Finding,
-    Symptom,
-)
+from evalbook.analysis.explanation import EXAMPLES_SHOWN, Depth, Explanation, Finding
 from evalbook.analysis.gists import Column, contrasted
 from evalbook.analysis.slices import LENGTH
+from evalbook.analysis.subjects import Case
+from evalbook.analysis.symptoms import Symptom
 from evalbook.errors import NotFoundError
 from evalbook.report.blocks import Block, Examples, Headline, Notes, Table, Toned
 from evalbook.report.comparison_words import amount, amounts, change, reason_beside

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from evalbook.analysis.explanation import Case, Explanation, Finding, Symptom
+from evalbook.analysis.explanation import Explanation, Finding
+from evalbook.analysis.subjects import Case
+from evalbook.analysis.symptoms import Symptom
 from evalbook.report import explanation as wording
 from evalbook.rows.datasets import hash_value
 

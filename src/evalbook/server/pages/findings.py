@@ -5,7 +5,8 @@ from typing import Any
 
 from fastapi import Response
 
-from evalbook.analysis.explanation import EXAMPLES_SHOWN, Depth, Explanation, Finding, Symptom
+from evalbook.analysis.explanation import EXAMPLES_SHOWN, Depth, Explanation, Finding
+from evalbook.analysis.symptoms import Symptom
 from evalbook.api.datasets import dataset_row, get_dataset
 from evalbook.errors import NotFoundError, UsageError
 from evalbook.records import ExperimentStatus
