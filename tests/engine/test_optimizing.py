@@ -646,6 +646,20 @@ def test_the_command_reads_a_prompt_from_a_file_and_writes_a_report(cli, model, 
     assert "Score by runs spent" in report and report.count("Mind the") == 3 + (1 + 3 + 5)
 
 
+@slow
+def test_the_command_takes_a_cost_limit_and_resumes_without_paying_again(cli, model):
+    serve(model)
+    eb.create_dataset("questions", questions())
+    command = ["optimize", "searching:answer", "-e", "searching:correct", "--dataset", "questions"]
+    command += ["--model", "gpt-4o-mini", "--param", f"prompt={PROMPT}", "--json"]
+    command += ["--max-runs", 400, "--max-cost"]
+    assert "cost" in cli(*command, -1, code=2).stderr and not model.requests
+    first, asked = json.loads(cli(*command, 5).stdout), len(model.requests)
+    again = json.loads(cli(*command, 5, "--resume").stdout)
+    assert (again["id"], again["verdict"]) == (first["id"], "better")
+    assert len(model.requests) == asked > 0
+
+
 @pytest.mark.parametrize("kind", ["postgres", "remote"])
 def test_it_stops_and_resumes_in_any_store(kind):
     def interrupted(question):
