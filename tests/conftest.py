@@ -83,6 +83,15 @@ def anywhere(request, home, monkeypatch):
         yield
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    """Two Dask workers of one thread each."""
+    from clusters import local_cluster  # Some tests run without the extras.
+
+    with local_cluster(2) as client:
+        yield client
+
+
 @pytest.fixture
 def start(home):
     """Start Python code in a process of its own, which does not outlive the test."""

@@ -32,12 +32,6 @@ from support import completion, numbers, only_run, outputs, run, wait_until
 import evalbook as eb
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with local_cluster(2) as client:
-        yield client
-
-
 @pytest.fixture(params=["processes", "dask"])
 def far(request):
     executor = request.getfixturevalue("cluster") if request.param == "dask" else "processes"

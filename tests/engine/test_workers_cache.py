@@ -10,19 +10,12 @@ from contextlib import closing
 
 import openai
 import pytest
-from clusters import local_cluster
 from servers import PASSWORD, postgres  # noqa: F401
 from support import numbers, outputs, run, wait_until
 
 import evalbook as eb
 from evalbook.engine.workers.dask import DaskPool
 from evalbook.engine.workers.remote import Link
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with local_cluster(2) as client:
-        yield client
 
 
 @pytest.fixture(params=["processes", "dask"])
